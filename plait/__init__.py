@@ -1,0 +1,1 @@
+"""plait: an inference server for hybrid language models."""

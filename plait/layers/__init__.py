@@ -1,0 +1,1 @@
+"""Tensors: mixers, linears, the sampler, ForwardBatch and the layer communicator."""

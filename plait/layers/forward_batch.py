@@ -1,0 +1,87 @@
+"""Everything a layer may know about a step.
+
+Rows are tokens: first those of the decoding sequences, then those of the extending (prefilling) ones, then padding.
+A pad row is zero on entering a mixer, writes no state or KV and reaches no expert. A pad sequence has no rows.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+from plait.sizes import MAX_SNAPSHOTS
+
+
+class ForwardMode(enum.Enum):
+    DECODE = enum.auto()
+    EXTEND = enum.auto()
+    MIXED = enum.auto()
+    IDLE = enum.auto()
+
+
+class Record(NamedTuple):
+    """One sequence in a step. `MAX_SNAPSHOTS` positions and as many slots follow it in its table."""
+
+    row: int  # its first row
+    tokens: int  # its rows; 0 for a pad sequence
+    cached: int  # its tokens before this step; 0 selects the empty state
+    folded: int  # the position of its checkpoint; the tail holds positions folded to cached - 1
+    slot: int  # where its state is written
+    source: int  # where its state is read: `slot`, or a snapshot when a prefill resumes
+    pages: int  # where its pages start in `ForwardBatch.pages`
+    seat: int
+    split: int  # decode attention: its first share of the KV splits
+    splits: int  # and their number
+
+
+RECORD_WIDTH = len(Record._fields) + 2 * MAX_SNAPSHOTS
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """The decoding or the extending sequences of a step, as a table on the device."""
+
+    table: Tensor  # int32 [sequences, RECORD_WIDTH]
+
+    def __len__(self) -> int:
+        return self.table.shape[0]
+
+    def column(self, name: str) -> Tensor:
+        return self.table[:, Record._fields.index(name)]
+
+    @cached_property
+    def real(self) -> list[tuple[Record, dict[int, int]]]:
+        """Each real sequence, with the slots of its snapshots by position. It waits for the device: twins only."""
+        found = []
+        for values in self.table.tolist():
+            record, rest = Record(*values[: len(Record._fields)]), values[len(Record._fields) :]
+            if record.tokens:
+                pairs = zip(rest[:MAX_SNAPSHOTS], rest[MAX_SNAPSHOTS:], strict=True)
+                found.append((record, {position: slot for position, slot in pairs if position > 0}))
+        return found
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    """Tensors are int32 and on the device. A CUDA graph freezes their shapes and the plain integers."""
+
+    mode: ForwardMode
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    places: Tensor  # [rows] page * PAGE + offset of each row's KV; -1 for a pad row
+    real_rows: Tensor  # [1]
+    decodes: Sequences
+    extends: Sequences
+    pages: Tensor  # the pages of every sequence, end to end
+    logit_rows: Tensor  # the rows whose logits are wanted
+    longest_extend: int  # the most new tokens in an extending sequence
+    longest_context: int  # the most tokens, old and new, in an extending sequence
+    kv_splits: int  # at least the sum of the decodes' splits
+
+    @property
+    def rows(self) -> int:
+        return self.tokens.shape[0]

@@ -1,0 +1,94 @@
+"""The one door to Triton: whether kernels run at all, and how they are launched and chained."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:  # Triton exists only for Linux. Elsewhere kernels are defined but only their twins run.
+    from unittest.mock import MagicMock
+
+    triton = tl = MagicMock()
+    tl.constexpr = lambda value: value
+
+__all__ = ["cdiv", "chain", "compile_only", "dot", "is_hopper", "launch", "power_of_2", "tl", "triton", "uses_triton"]
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+_compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_2(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def uses_triton(tensor: torch.Tensor) -> bool:
+    """Whether an operation on `tensor` takes its kernel rather than its twin."""
+    return tensor.is_cuda or INTERPRETED
+
+
+@functools.cache
+def is_hopper() -> bool:
+    """Whether the GPU has dependent launch and the tensor copy engine, as Hopper and its successors do."""
+    if INTERPRETED:
+        return False
+    target = triton.runtime.driver.active.get_current_target()
+    return bool(target.backend == "cuda" and target.arch >= 90)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Launches `kernel`. One with a `PDL` parameter may start while its predecessor runs: see `chain`."""
+    if "PDL" in kernel.arg_names:
+        options["PDL"] = is_hopper()
+        if is_hopper():
+            options["launch_pdl"] = True
+    compiling = _compiling.get()
+    if compiling is None:
+        kernel[grid](*args, **options)
+    else:
+        compiling.append(kernel.run(*args, grid=grid, warmup=True, **options))
+
+
+@contextmanager
+def compile_only() -> Iterator[None]:
+    """Inside, launches run nothing: their kernels compile side by side, and are ready on the way out."""
+    kernels: list[Any] = []
+    token = _compiling.set(kernels)
+    try:
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, triton.AsyncCompileMode(pool):
+            yield
+    finally:
+        _compiling.reset(token)
+
+
+@triton.jit
+def chain(PDL: tl.constexpr) -> None:
+    """Lets the next kernel start, then waits until all earlier ones have finished.
+
+    Every program must get here before it writes anything, reads an activation or returns. Before this point it may
+    read only what no kernel of the forward pass writes: weights and the batch.
+    """
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """acc + a·b, with float32 operands multiplied in full rather than as TF32."""
+    return tl.dot(a, b, acc, input_precision="ieee")

@@ -1,0 +1,67 @@
+"""What a layer is built from: its surroundings, and a source of checkpoint tensors."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from plait.layers.tuner import Tuner
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The surroundings that all layers of a model share."""
+
+    device: torch.device
+    dtype: torch.dtype
+    max_model_len: int
+    state_dtype: torch.dtype = torch.float32
+    decode_width: int = 1  # the most tokens that a decoding sequence brings to a step
+    tuner: Tuner = field(default_factory=Tuner)
+
+
+class Dummy(enum.Enum):
+    """What a tensor holds when the weights are random."""
+
+    MATRIX = enum.auto()  # normal, with variance 1 / its last dimension
+    EMBEDDING = enum.auto()  # standard normal
+    ONES = enum.auto()
+    ZEROS = enum.auto()
+    LOG_DECAY = enum.auto()  # the log of a uniform draw from 1 to 16
+    STEP_BIAS = enum.auto()  # -4
+
+
+class Loader(ABC):
+    """Layers pull their weights by checkpoint name.
+
+    A model is built twice: first on the meta device, which checks every name and shape and weighs the model
+    before a byte is read, and then for real. So a constructor must not look at values.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+
+    @abstractmethod
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint holds this tensor. With random weights it holds none."""
+
+    @abstractmethod
+    def tensor(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        *,
+        dummy: Dummy = Dummy.MATRIX,
+        dtype: torch.dtype | None = None,
+        keep: Sequence[range] | None = None,
+        dim: int = 0,
+    ) -> Tensor:
+        """A contiguous tensor on the runtime's device, in `dtype` or else the model's.
+
+        `shape` is the whole stored tensor's. With `keep`, only those ranges of `dim` are read, joined in order.
+        """

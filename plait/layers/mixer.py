@@ -1,0 +1,66 @@
+"""The interface between a model's layers and the engine."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from plait.layers.forward_batch import ForwardBatch
+
+Memory = Mapping[str, Tensor]
+"""A mixer's buffers by name, each [slots or pages, *shape]. Only the first stride is not contiguous."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that a mixer needs in every state slot or, if `paged`, in every page. It starts as garbage."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    paged: bool = False
+
+
+class ScatterMode(enum.Enum):
+    """Which rows a mixer takes."""
+
+    REPLICA = enum.auto()  # those of its own replica, whose state it holds
+    ALL = enum.auto()  # any rows, since it treats each alone
+
+
+@dataclass(frozen=True)
+class PartialSum:
+    """A mixer's output before it has been summed over `parts` and over ranks. Pad rows may hold anything."""
+
+    parts: Tensor  # [parts, rows, hidden], in the model's dtype or in float32
+
+
+class Mixer(ABC):
+    """The f in `residual += f(norm(residual))`."""
+
+    scatter_mode = ScatterMode.REPLICA
+
+    def buffers(self) -> dict[str, Buffer]:
+        return {}
+
+    @abstractmethod
+    def forward(self, x: Tensor, batch: ForwardBatch, memory: Memory) -> PartialSum:
+        """Mixes x [rows, hidden]. On a GPU it must not read the device from the host, so that it can be captured."""
+
+    @abstractmethod
+    def cost(self) -> Cost:
+        """The least work it can do, for the floor that benchmarks report."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    weight_bytes: int  # read in every step
+    flops: int  # of the matrix products, for each token
+    state_bytes: int = 0  # read for each decoding sequence
+    kv_bytes: int = 0  # read for each token of a decoding sequence's context
+    pair_flops: int = 0  # for each pair of a token and one before it
+    expert_bytes: int = 0  # read for each expert that a step chooses

@@ -1,0 +1,59 @@
+"""How an engine is set up: the flags of `plait serve` and the keyword arguments of `plait.LLM`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from plait.errors import PlaitError
+from plait.sizes import MAX_SPECULATIVE_TOKENS, PAGE
+
+_CHOICES = {
+    "device": ("auto", "cpu", "cuda"),
+    "dtype": ("auto", "bfloat16", "float16", "float32"),
+    "load_format": ("auto", "safetensors", "dummy"),
+    "mamba_ssm_cache_dtype": ("auto", "float32", "float16"),
+}
+_COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """`None` and "auto" are worked out from the checkpoint and the device."""
+
+    model: str
+    revision: str | None = None
+    load_format: str = "auto"
+    device: str = "auto"
+    dtype: str = "auto"
+    mamba_ssm_cache_dtype: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None
+    enforce_eager: bool = False
+    autotune: str = "runtime"
+    enable_prefix_caching: bool = True
+    speculative_tokens: int = 0
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
+        for name in _COUNTS:
+            value = getattr(self, name)
+            self._require(name, value is None or (isinstance(value, int) and value > 0), "a positive integer")
+        self._require("gpu_memory_utilization", 0 < self.gpu_memory_utilization <= 1, "above 0 and at most 1")
+        self._require(
+            "speculative_tokens",
+            0 <= self.speculative_tokens <= MAX_SPECULATIVE_TOKENS,
+            f"from 0 to {MAX_SPECULATIVE_TOKENS}",
+        )
+        lengths = all(part.strip().isdecimal() and int(part) > 0 for part in self.autotune.split(","))
+        self._require("autotune", lengths or self.autotune in ("runtime", "off"), "runtime, off or LEN,LEN,...")
+        if self.max_num_batched_tokens is not None:
+            least = (PAGE if self.deterministic else 1) + self.speculative_tokens
+            self._require("max_num_batched_tokens", self.max_num_batched_tokens >= least, f"at least {least} here")
+
+    def _require(self, name: str, holds: Any, wanted: str) -> None:
+        if not holds:
+            raise PlaitError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)!r}")

@@ -1,0 +1,1 @@
+"""Tokens: requests, the batching policy, memory, the ForwardBatch builder and the engine loop."""

@@ -1,0 +1,109 @@
+"""What crosses between the API process and an engine. The API process has validated all of it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Sampling(Struct, frozen=True):
+    """How one request's tokens are chosen, in token ids alone."""
+
+    max_tokens: int  # 0 only scores the prompt
+    seed: int = 0  # from 0 to 2^63 - 1
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0  # the stop ids cannot be sampled until this many tokens are out
+    stop_token_ids: tuple[int, ...] = ()  # with the model's EOS ids, unless the request ignores them
+    logprobs: int | None = None  # alternatives to report beside each sampled token's logprob
+    prompt_logprobs: int | None = None  # likewise for the prompt
+
+
+class Reasoning(Struct, frozen=True):
+    """The output starts inside the model's reasoning."""
+
+    end: tuple[int, ...]  # the tokens that close it
+    budget: int | None = None  # after this many tokens, `end` is forced
+
+
+class NewRequest(Struct, tag=True):
+    """One sequence to generate. A client's `n` choices are `n` of these."""
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    grammar: str | None = None  # an llguidance grammar; it applies once the reasoning has ended
+    reasoning: Reasoning | None = None
+    revisits: tuple[int, ...] = ()  # prefix lengths that later prompts are likely to share
+    cache_salt: str | None = None
+
+
+class Abort(Struct, tag=True):
+    """Drop a request, with no further output. An unknown or finished id is ignored."""
+
+    id: int
+
+
+class Logprob(Struct, array_like=True):
+    """A token's logprob under the model's own distribution, and the likeliest tokens at its position."""
+
+    value: float
+    top_ids: list[int] = []
+    top_values: list[float] = []
+
+
+class Output(Struct, array_like=True, omit_defaults=True):
+    """What one step gave one request."""
+
+    id: int
+    tokens: list[int]
+    finish_reason: FinishReason | None = None  # with "stop", the last token is the stop id
+    logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob] | None = None  # in the first output: one for each prompt token after the first
+    cached_tokens: int = 0  # in the first output
+    error: str | None = None
+
+
+class Stats(Struct):
+    """Gauges as of this step, and totals since the engine started."""
+
+    running: int = 0
+    waiting: int = 0
+    pool_usage: float = 0.0  # the share of the pool that requests hold
+    state_slots: int = 0
+    snapshots: int = 0
+    pages: int = 0
+    preemptions: int = 0
+    prefix_queries: int = 0  # in tokens
+    prefix_hits: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    real_rows: int = 0
+    pad_rows: int = 0
+    late_compilations: int = 0  # kernels compiled or tuned since the engine became ready
+
+
+class StepOutput(Struct, tag=True):
+    outputs: list[Output]
+    stats: Stats
+
+
+class Ready(Struct, tag=True):
+    """The limits of an engine that has warmed up."""
+
+    max_model_len: int  # prompt plus output; one such request always fits in the pool
+    vocab_size: int
+    max_num_seqs: int
+
+
+class Failed(Struct, tag=True):
+    """The engine could not start, or cannot go on."""
+
+    reason: str

@@ -1,0 +1,23 @@
+"""What the policy asks of one step."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Span:
+    """One sequence's share of a step: its next `count` tokens.
+
+    A prefill span starts from an empty tail and leaves one, so a sequence never prefills after it has decoded:
+    it is seated afresh instead.
+    """
+
+    seat: int
+    count: int  # for a decode, one more than its drafts
+    context: int  # tokens before this step; an upper bound while drafts are unverified
+    pages: array[int]  # typecode "i", covering at least `context + count` tokens
+    slot: int = -1  # where its state lives, if the model has any
+    source: int = -1  # a snapshot to start from in place of `slot`; prefill only
+    snapshots: tuple[tuple[int, int], ...] = ()  # (grid position inside or at the end of the span, slot); prefill only

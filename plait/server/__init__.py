@@ -1,0 +1,1 @@
+"""Text and HTTP: routes, schemas, chat templates, output parsers and metrics."""

@@ -1,0 +1,13 @@
+"""Sizes that the scheduler and the kernels must agree on."""
+
+PAGE = 64
+"""Tokens in a KV page and in a scan chunk. Both lie on the same grid of absolute positions."""
+
+FOLD = 16
+"""Decode folds a tail into its checkpoint at multiples of this position."""
+
+MAX_SNAPSHOTS = 4
+"""Snapshots that one sequence may take in one step."""
+
+MAX_SPECULATIVE_TOKENS = 8
+"""Drafts per step that a tail has room for."""
