@@ -77,7 +77,6 @@ class ForwardBatch:
     decodes: Sequences
     extends: Sequences
     pages: Tensor  # the pages of every sequence, end to end
-    logit_rows: Tensor  # the rows whose logits are wanted
     longest_extend: int  # the most new tokens in an extending sequence
     longest_context: int  # the most tokens, old and new, in an extending sequence
     kv_splits: int  # at least the sum of the decodes' splits
