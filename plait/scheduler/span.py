@@ -1,4 +1,4 @@
-"""What the policy asks of one step."""
+"""What the policy asks of one step, and the limits it works within."""
 
 from __future__ import annotations
 
@@ -21,3 +21,17 @@ class Span:
     slot: int = -1  # where its state lives, if the model has any
     source: int = -1  # a snapshot to start from in place of `slot`; prefill only
     snapshots: tuple[tuple[int, int], ...] = ()  # (grid position inside or at the end of the span, slot); prefill only
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the policy may hand out. A block is lent as one state slot or as `pages_per_block` pages."""
+
+    max_model_len: int
+    max_num_seqs: int  # seats
+    max_num_batched_tokens: int
+    vocab_size: int
+    blocks: int  # slot b is block b
+    pages_per_block: int  # page p lies in block p // pages_per_block
+    has_state: bool
+    has_pages: bool
