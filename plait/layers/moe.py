@@ -1,0 +1,100 @@
+"""A mixture of experts: each row goes through its top-k routed experts, and through one shared expert.
+
+    y = shared(x) + Σ share·expert(x)                 or, with latent experts,
+    y = shared(x) + widen(Σ share·expert(narrow(x)))
+
+Every expert is down(relu(up(·))²). The router always sees the full-width row.
+"""
+
+import torch
+from torch import Tensor
+
+from plait.layers.forward_batch import ForwardBatch
+from plait.layers.kernels.moe import run_experts
+from plait.layers.kernels.moe_sum import sum_experts
+from plait.layers.kernels.route import Router, route, split_weight
+from plait.layers.linear import Linear
+from plait.layers.loader import Dummy, Loader
+from plait.layers.mixer import Cost, Memory, Mixer, PartialSum, ScatterMode
+
+
+class MoE(Mixer):
+    scatter_mode = ScatterMode.ALL
+
+    def __init__(
+        self,
+        loader: Loader,
+        name: str,
+        hidden: int,
+        *,
+        experts: int,
+        top_k: int,
+        width: int,
+        shared_width: int,
+        latent: int | None = None,
+        scale: float = 1.0,
+        normalise: bool = True,
+        bias: bool = False,
+    ) -> None:
+        """`bias` applies to the shared expert and the latent projections. Routed experts have none."""
+        runtime = loader.runtime
+        self.tuner = runtime.tuner
+        gate = loader.tensor(f"{name}.gate.weight", (experts, hidden), dtype=torch.float32)
+        offsets = loader.tensor(
+            f"{name}.gate.e_score_correction_bias", (experts,), dummy=Dummy.ZEROS, dtype=torch.float32
+        )
+        terms = split_weight(gate, torch.float32 if runtime.device.type == "cpu" else runtime.dtype)
+        self.router = Router(terms, offsets, top_k, scale, normalise)
+        self.counts = torch.zeros(
+            experts, dtype=torch.int32, device=runtime.device
+        )  # rows per expert, in the last step
+
+        self.up = _load_experts(loader, f"{name}.experts", "up_proj", (experts, width, latent or hidden))
+        self.down = _load_experts(loader, f"{name}.experts", "down_proj", (experts, latent or hidden, width))
+        self.shared_up = Linear.load(loader, f"{name}.shared_experts.up_proj", shared_width, hidden, bias=bias)
+        self.shared_down = Linear.load(loader, f"{name}.shared_experts.down_proj", hidden, shared_width, bias=bias)
+        self.latent: tuple[Linear, Linear] | None = None
+        if latent is not None:
+            self.latent = (
+                Linear.load(loader, f"{name}.fc1_latent_proj", latent, hidden, bias=bias),
+                Linear.load(loader, f"{name}.fc2_latent_proj", hidden, latent, bias=bias),
+            )
+
+    def forward(self, x: Tensor, batch: ForwardBatch, memory: Memory) -> PartialSum:
+        routes = route(x, self.router, batch.real_rows, self.counts, self.tuner)
+        if self.latent is None:
+            parts = x.new_empty(1 + routes.top_k, *x.shape)
+            run_experts(x, self.up, self.down, routes, parts[1:], self.tuner)
+        else:
+            narrow, widen = self.latent
+            inner = narrow(x)
+            routed = inner.new_empty(routes.top_k, *inner.shape)
+            run_experts(inner, self.up, self.down, routes, routed, self.tuner)
+            parts = x.new_empty(2, *x.shape)
+            widen(sum_experts(routed), out=parts[1])
+        self.shared_down(self.shared_up(x, relu2=True), out=parts[0])
+        return PartialSum(parts)
+
+    def experts_chosen(self) -> Tensor:
+        """How many distinct experts the last step chose, as a scalar on the device."""
+        return self.counts.count_nonzero()
+
+    def cost(self) -> Cost:
+        _, experts, hidden = self.router.terms.shape
+        cost = Cost(
+            weight_bytes=4 * experts * hidden,
+            flops=2 * experts * hidden + 2 * self.router.top_k * (self.up[0].numel() + self.down[0].numel()),
+            expert_bytes=self.up[0].nbytes + self.down[0].nbytes,
+        )
+        return sum((linear.cost() for linear in (self.shared_up, self.shared_down, *(self.latent or ()))), cost)
+
+
+def _load_experts(loader: Loader, name: str, projection: str, shape: tuple[int, int, int]) -> Tensor:
+    """One projection of every expert, whether the checkpoint stacks them or stores each by itself."""
+    names = [f"{name}.{expert}.{projection}.weight" for expert in range(shape[0])]
+    if not any(map(loader.has, names)):
+        return loader.tensor(f"{name}.{projection}", shape)
+    stacked = torch.empty(shape, dtype=loader.runtime.dtype, device=loader.runtime.device)
+    for expert, expert_name in zip(stacked, names, strict=True):
+        expert.copy_(loader.tensor(expert_name, shape[1:]))
+    return stacked
