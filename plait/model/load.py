@@ -1,0 +1,156 @@
+"""From options to a model on its device. Whatever can be refused is refused before any weight is read."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+from plait.errors import PlaitError
+from plait.layers.loader import Runtime
+from plait.layers.tuner import Tuner
+from plait.model.config import Config
+from plait.model.loaders import DummyLoader, SafetensorsLoader, Survey
+from plait.model.model import Model
+from plait.model.registry import family_of
+from plait.model.source import ModelSource
+from plait.model.weights import list_weights, some
+from plait.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+_GIB = 2**30
+_SECONDS_BETWEEN_LOG_LINES = 5
+
+
+def load_model(options: EngineOptions) -> Model:
+    source = ModelSource.open(options)
+    config = Config(source.config)
+    family = family_of(config)
+    runtime = make_runtime(options, source)
+
+    # The config alone gives the size, so a model that cannot fit is not even downloaded.
+    survey = Survey(runtime)
+    family.build(config, survey)
+    _check_fit(survey.bytes, runtime, options)
+
+    stored = None
+    if options.load_format != "dummy":
+        stored, skipped = list_weights(source.weight_files(), family.rename)
+        survey = Survey(runtime, stored)
+        family.build(config, survey)
+        if faults := survey.faults():
+            raise PlaitError(f"the tensors of {options.model} do not match its config; {'; '.join(faults)}")
+        if skipped:
+            logger.info("Skipping %d tensors that serving does not use: %s", len(skipped), some(skipped, 2))
+
+    started = time.monotonic()
+    with _progress(survey.bytes) as advance:
+        loader = DummyLoader(runtime, advance) if stored is None else SafetensorsLoader(runtime, stored, advance)
+        model = family.build(config, loader)
+    if runtime.device.type == "cuda":
+        torch.cuda.empty_cache()  # layers join and stack their tensors, and the pool is sized by what is left
+    logger.info(
+        "Loaded %s %sparameters (%.2f GiB, %s) on %s in %.1f s",
+        f"{survey.parameters:,}",
+        "random " if stored is None else "",
+        survey.bytes / _GIB,
+        _dtype_name(runtime.dtype),
+        runtime.device,
+        time.monotonic() - started,
+    )
+    return model
+
+
+def make_runtime(options: EngineOptions, source: ModelSource) -> Runtime:
+    """Works out what the options leave open."""
+    limit = source.max_position_embeddings
+    max_model_len = options.max_model_len or limit
+    if max_model_len > limit and options.load_format != "dummy":
+        raise PlaitError(f"--max-model-len {max_model_len} is above the model's max_position_embeddings, {limit}")
+    device = _device(options.device)
+    return Runtime(
+        device=device,
+        dtype=_auto_dtype(Config(source.config), device) if options.dtype == "auto" else getattr(torch, options.dtype),
+        max_model_len=max_model_len,
+        state_dtype=torch.float16 if options.mamba_ssm_cache_dtype == "float16" else torch.float32,
+        decode_width=1 + options.speculative_tokens,
+        tuner=Tuner.for_options(options, device),
+    )
+
+
+def _device(choice: str) -> torch.device:
+    if choice != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if choice == "cuda":
+        raise PlaitError(f"--device cuda: torch {torch.__version__} finds no CUDA device")
+    return torch.device("cpu")
+
+
+def _auto_dtype(config: Config, device: torch.device) -> torch.dtype:
+    names = ("bfloat16", "float16", "float32")
+    name = config.get("dtype", "torch_dtype", default="float32", valid=names.__contains__, wanted=" or ".join(names))
+    if device.type == "cpu" and not (name == "bfloat16" and _cpu_has_bfloat16()):
+        return torch.float32  # emulated half precision is several times slower
+    return getattr(torch, name)
+
+
+def _cpu_has_bfloat16() -> bool:
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _check_fit(size: int, runtime: Runtime, options: EngineOptions) -> None:
+    if runtime.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(runtime.device)
+        allowed = int(total * options.gpu_memory_utilization)
+        room, where = min(
+            (free, "is free on the GPU"),
+            (allowed, f"of the GPU is allowed by --gpu-memory-utilization {options.gpu_memory_utilization}"),
+        )
+    else:
+        room, where = _host_memory(), "of memory is all that this machine has"
+    if size > room:
+        hint = "; --dtype bfloat16 would halve them" if runtime.dtype == torch.float32 and size < 2 * room else ""
+        raise PlaitError(
+            f"the weights of {options.model} take {size / _GIB:.1f} GiB in {_dtype_name(runtime.dtype)}, "
+            f"but {room / _GIB:.1f} GiB {where}{hint}"
+        )
+
+
+def _host_memory() -> int:
+    """The machine's memory, or its container's limit if that is less."""
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # no cgroup, or "max"
+        size = min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return size
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and elsewhere a log line every few seconds."""
+    console = Console(stderr=True)
+    columns = ("Loading weights", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task("", total=total)
+    logged = time.monotonic()
+
+    def advance(size: int) -> None:
+        nonlocal logged
+        bar.advance(task, size)
+        if not console.is_terminal and time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
+            logged = time.monotonic()
+            logger.info("Loading weights: %.1f of %.1f GiB", bar.tasks[0].completed / _GIB, total / _GIB)
+
+    with bar if console.is_terminal else nullcontext():
+        yield advance
