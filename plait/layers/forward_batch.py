@@ -24,7 +24,7 @@ class ForwardMode(enum.Enum):
 
 
 class Record(NamedTuple):
-    """One sequence in a step. `MAX_SNAPSHOTS` positions and as many slots follow it in its table."""
+    """One sequence in a step. Its stops follow it in the table, as (position, slot) pairs in order."""
 
     row: int  # its first row
     tokens: int  # its rows; 0 for a pad sequence
@@ -36,9 +36,10 @@ class Record(NamedTuple):
     seat: int
     split: int  # decode attention: its first share of the KV splits
     splits: int  # and their number
+    stops: int  # prefill: how often its state is saved, first to its snapshots and last to `slot`
 
 
-RECORD_WIDTH = len(Record._fields) + 2 * MAX_SNAPSHOTS
+RECORD_WIDTH = (len(Record._fields) + 2 * (MAX_SNAPSHOTS + 1) + 3) // 4 * 4  # whole 16-byte units
 
 
 @dataclass(frozen=True)
@@ -50,19 +51,21 @@ class Sequences:
     def __len__(self) -> int:
         return self.table.shape[0]
 
-    def column(self, name: str) -> Tensor:
-        return self.table[:, Record._fields.index(name)]
-
     @cached_property
-    def real(self) -> list[tuple[Record, dict[int, int]]]:
-        """Each real sequence, with the slots of its snapshots by position. It waits for the device: twins only."""
+    def real(self) -> list[tuple[Record, list[tuple[int, int]]]]:
+        """Each real sequence and its stops. This waits for the device, so it is for twins only."""
         found = []
         for values in self.table.tolist():
             record, rest = Record(*values[: len(Record._fields)]), values[len(Record._fields) :]
             if record.tokens:
-                pairs = zip(rest[:MAX_SNAPSHOTS], rest[MAX_SNAPSHOTS:], strict=True)
-                found.append((record, {position: slot for position, slot in pairs if position > 0}))
+                found.append((record, list(zip(rest[0 : 2 * record.stops : 2], rest[1::2], strict=False))))
         return found
+
+    @cached_property
+    def columns(self) -> dict[str, Tensor]:
+        """The fields of the real sequences, each int64 [sequences, 1]. For twins only, likewise."""
+        table = self.table[self.table[:, Record._fields.index("tokens")] > 0].long()
+        return {name: table[:, index, None] for index, name in enumerate(Record._fields)}
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class ForwardBatch:
     decodes: Sequences
     extends: Sequences
     pages: Tensor  # the pages of every sequence, end to end
+    decode_width: int  # at least the most new tokens in a decoding sequence
     longest_extend: int  # the most new tokens in an extending sequence
     longest_context: int  # the most tokens, old and new, in an extending sequence
     kv_splits: int  # at least the sum of the decodes' splits

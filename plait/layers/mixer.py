@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 from torch import Tensor
@@ -39,6 +39,21 @@ class PartialSum:
     parts: Tensor  # [parts, rows, hidden], in the model's dtype or in float32
 
 
+@dataclass(frozen=True)
+class Cost:
+    """The least work that a layer can do."""
+
+    weight_bytes: int = 0  # read in every step
+    flops: int = 0  # of the matrix products, for each token
+    state_bytes: int = 0  # read for each decoding sequence
+    kv_bytes: int = 0  # read for each token of a decoding sequence's context
+    pair_flops: int = 0  # for each pair of a token and one before it
+    expert_bytes: int = 0  # read for each expert that a step chooses
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
 class Mixer(ABC):
     """The f in `residual += f(norm(residual))`."""
 
@@ -53,14 +68,4 @@ class Mixer(ABC):
 
     @abstractmethod
     def cost(self) -> Cost:
-        """The least work it can do, for the floor that benchmarks report."""
-
-
-@dataclass(frozen=True)
-class Cost:
-    weight_bytes: int  # read in every step
-    flops: int  # of the matrix products, for each token
-    state_bytes: int = 0  # read for each decoding sequence
-    kv_bytes: int = 0  # read for each token of a decoding sequence's context
-    pair_flops: int = 0  # for each pair of a token and one before it
-    expert_bytes: int = 0  # read for each expert that a step chooses
+        """For the floor that benchmarks report."""

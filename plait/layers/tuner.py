@@ -2,17 +2,150 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+import functools
+import hashlib
+import inspect
+import logging
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
 
-Config = TypeVar("Config")
+import torch
+
+from plait.layers.kernels.launch import is_compiling, triton
+from plait.layers.tuning_cache import TuningCache
+from plait.options import EngineOptions
+
+log = logging.getLogger(__name__)
+
+Config = TypeVar("Config", bound=tuple[int, ...])
 Result = TypeVar("Result")
+Key = tuple[str, tuple[int, ...], int]
+
+LAYERS_TIMED = 4  # timing several layers in turn keeps their weights out of the L2 cache, as in a real step
+NOISE = 1.005  # among candidates this close to the fastest, the first wins
 
 
 class Tuner:
+    """`mode` is "runtime", "off" (always the default configuration) or a list of lengths such as "512,4096"."""
+
+    def __init__(self, mode: str = "off", cache: TuningCache | None = None, *, deterministic: bool = False) -> None:
+        self.deterministic = deterministic
+        self.enabled = mode != "off" and not deterministic
+        self.lengths = () if mode in ("runtime", "off") else tuple(int(length) for length in mode.split(","))
+        self.measured = 0
+        self._cache = cache
+        self._best: dict[Key, Any] = {}
+        self._calls: dict[Key, tuple[Sequence[Any], list[Callable[[Any], Any]]]] | None = None
+
+    @classmethod
+    def for_options(cls, options: EngineOptions, device: torch.device) -> Tuner:
+        if device.type != "cuda":
+            return cls(deterministic=options.deterministic)
+        cache = TuningCache.for_gpu(torch.cuda.get_device_name(device))
+        return cls(options.autotune, cache, deterministic=options.deterministic)
+
+    def bucket(self, length: int) -> int:
+        """The bucket of a step whose longest sequence has this length."""
+        if not self.enabled:
+            return 0
+        if self.lengths:
+            return next((entry for entry in self.lengths if entry >= length), self.lengths[-1])
+        return 1 << (max(length, 1).bit_length() - 1)
+
     def run(
-        self, kernel: str, shape: tuple[int, ...], bucket: int, candidates: Sequence[Config],
+        self,
+        kernel: str,
+        shape: tuple[int, ...],
+        bucket: int,
+        candidates: Sequence[Config],
         attempt: Callable[[Config], Result],
     ) -> Result:
-        """Calls `attempt` with the best of `candidates` (NamedTuples of ints; the first is the default)."""
-        return attempt(candidates[0])
+        """Calls `attempt` with the best of `candidates`: NamedTuples of ints, of which the first is the default."""
+        key = (kernel, shape, bucket)
+        best = self._best.get(key) or self._recall(key, candidates)
+        if is_compiling():
+            for config in candidates if best is None and self.enabled else candidates[:1]:
+                attempt(config)
+        elif best is None and self._calls is not None and len(candidates) > 1:
+            attempts = self._calls.setdefault(key, (candidates, []))[1]
+            if len(attempts) < LAYERS_TIMED:
+                attempts.append(attempt)
+        *preferred, last = candidates if best is None else (best, *candidates)
+        for config in preferred:
+            try:
+                return attempt(config)
+            except triton.OutOfResources:  # a GPU with less shared memory
+                continue
+        return attempt(last)
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Tunes whatever runs inside, by repeating it afterwards. It must run on scratch state."""
+        calls = self._calls = {} if self.enabled else None
+        try:
+            yield
+        finally:
+            self._calls = None
+        if not calls:
+            return
+        found, stopwatch = {}, _Stopwatch()
+        for key, (candidates, attempts) in calls.items():
+            times = {}
+            for config in candidates:
+                with suppress(triton.OutOfResources):
+                    times[config] = stopwatch.microseconds(attempts, config)
+            least = min(times.values())
+            best = self._best[key] = next(config for config, time in times.items() if time <= least * NOISE)
+            found[_label(key, candidates)] = list(best)
+            self.measured += 1
+            log.debug("%s: %s", key, ", ".join(f"{tuple(c)} {time:.1f}" for c, time in times.items()))
+        if self._cache is not None:
+            self._cache.save(found)
+
+    def _recall(self, key: Key, candidates: Sequence[Config]) -> Config | None:
+        if not self.enabled or self._cache is None or len(candidates) == 1:
+            return None
+        stored = self._cache.entries.get(_label(key, candidates))
+        best = next((config for config in candidates if list(config) == stored), None)
+        if best is not None:
+            self._best[key] = best
+        return best
+
+
+def _label(key: Key, candidates: Sequence[Any]) -> str:
+    kernel, shape, bucket = key
+    return f"{kernel} {_version(type(candidates[0]))} {'x'.join(map(str, shape))} {bucket}"  # type: ignore[arg-type]
+
+
+@functools.cache
+def _version(config_type: type) -> str:
+    """A kernel's version: a digest of Triton's and of the file that defines its configurations."""
+    source = Path(inspect.getfile(config_type)).read_bytes()
+    return hashlib.sha256(source + triton.__version__.encode()).hexdigest()[:12]
+
+
+class _Stopwatch:
+    """Times launches from a graph, so that Python's share is left out."""
+
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()
+        self.graph: torch.cuda.CUDAGraph | None = None  # the last one, whose memory the next one reuses
+
+    def microseconds(self, attempts: list[Callable[[Any], Any]], config: Any) -> float:
+        torch.cuda.synchronize()
+        graph, marks = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(8)]
+        with torch.cuda.stream(self.stream):
+            attempts[0](config)
+            graph.capture_begin(self.graph.pool() if self.graph else None, capture_error_mode="thread_local")
+            for attempt in attempts:
+                attempt(config)
+            graph.capture_end()
+            for mark in marks:
+                graph.replay()
+                mark.record()
+        self.stream.synchronize()
+        self.graph = graph
+        return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1e3 / len(attempts)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,8 +21,6 @@ except ImportError:  # Triton exists only for Linux. Elsewhere kernels are defin
 
     triton = tl = MagicMock()
     tl.constexpr = lambda value: value
-
-__all__ = ["cdiv", "chain", "compile_only", "dot", "is_hopper", "launch", "power_of_2", "tl", "triton", "uses_triton"]
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -74,6 +73,32 @@ def compile_only() -> Iterator[None]:
             yield
     finally:
         _compiling.reset(token)
+    ready = {id(k): k for k in (k.result() if hasattr(k, "result") else k for k in kernels)}
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # launchers are C, built by a subprocess
+        stubs = {str(k.src.signature): k for k in ready.values()}
+        list(pool.map(lambda k: triton.runtime.driver.active.launcher_cls(k.src, k.metadata), stubs.values()))
+    for kernel in ready.values():
+        with suppress(triton.OutOfResources):  # the tuner passes over such a candidate
+            kernel.run  # noqa: B018 - the property loads the binary
+
+
+def is_compiling() -> bool:
+    return _compiling.get() is not None
+
+
+class CompilationCounter:
+    """Counts the kernels that this process compiles, or fetches from Triton's disk cache, from now on."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._earlier = triton.knobs.runtime.jit_post_compile_hook
+        triton.knobs.runtime.jit_post_compile_hook = self._compiled
+
+    def _compiled(self, **details: Any) -> None:
+        self.count += 1
+        logging.getLogger(__name__).debug("Compiled late: %s", details.get("repr"))
+        if self._earlier is not None:
+            self._earlier(**details)
 
 
 @triton.jit
@@ -92,3 +117,8 @@ def chain(PDL: tl.constexpr) -> None:
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """acc + a·b, with float32 operands multiplied in full rather than as TF32."""
     return tl.dot(a, b, acc, input_precision="ieee")
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x / (1 + tl.exp(-x))

@@ -1,0 +1,203 @@
+"""The product with a weight matrix, where cuBLAS can be beaten or will not do.
+
+out = f(x·Wᵀ + bias),   f the identity or relu²
+
+With few rows the product is a read of W. Our kernel starts that read while its predecessors still run, and may split
+the inner dimension into parts that the next add-norm sums. With many rows it saves relu² a pass over memory. cuBLAS
+is a candidate too, except in deterministic mode: there, every output is summed in one order whatever the rows.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plait.layers.kernels.activation import activate, activate_twin, relu2
+from plait.layers.kernels.launch import cdiv, dot, is_hopper, launch, power_of_2, tl, triton, uses_triton
+from plait.layers.tuner import Tuner
+
+
+class Tiles(NamedTuple):
+    m: int  # 0 is cuBLAS
+    n: int = 0
+    k: int = 0
+    warps: int = 4
+    stages: int = 3
+    parts: int = 1
+    copy_engine: int = 0
+    prefetch: int = 0
+
+
+CUBLAS = Tiles(0)
+
+
+def matmul_twin(x: Tensor, weight: Tensor, bias: Tensor | None, *, relu2: bool = False) -> Tensor:
+    out = F.linear(x, weight, bias)
+    return activate_twin(out, gated=False) if relu2 else out
+
+
+@triton.jit
+def _prefetch(weight, n, start, N, K, ELEMENTS: tl.constexpr):
+    """Asks the L2 cache for the first ELEMENTS of each of these rows of W."""
+    at = weight + tl.minimum(n, N - 1).to(tl.int64)[:, None] * K
+    at += tl.minimum(start + tl.arange(0, ELEMENTS // 64) * 64, K - 1)[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [at], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _finish(acc, bias, n, N, part, RELU2: tl.constexpr):
+    if bias is not None:
+        acc += tl.load(bias + n, mask=(n < N) & (part == 0), other=0).to(tl.float32)[None, :]
+    if RELU2:
+        acc = relu2(acc)
+    return acc
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _stream(
+    x, weight, bias, out, rows, N, K, x_stride,
+    RELU2: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PREFETCH: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    n, k, part = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K), tl.program_id(2)
+    steps, parts = tl.cdiv(K, BLOCK_K), tl.num_programs(2)
+    first, last = steps * part // parts, steps * (part + 1) // parts
+    if PDL:
+        if PREFETCH:
+            _prefetch(weight, n, first * BLOCK_K, N, K, PREFETCH)
+        tl.extra.cuda.gdc_wait()
+    x += m.to(tl.int64)[:, None] * x_stride + k[None, :]
+    weight += n.to(tl.int64)[None, :] * K + k[:, None]
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for step in range(first, last):
+        left = K - step * BLOCK_K
+        a = tl.load(x + step * BLOCK_K, mask=(m[:, None] < rows) & (k[None, :] < left), other=0)
+        w = tl.load(
+            weight + step * BLOCK_K, mask=(n[None, :] < N) & (k[:, None] < left), other=0, eviction_policy="evict_first"
+        )
+        acc = dot(a, w, acc)
+    if PDL:  # only now, so that the next product's prefetch fills the gap between the two
+        tl.extra.cuda.gdc_launch_dependents()
+    target = out + (part * rows + m).to(tl.int64)[:, None] * N + n[None, :]
+    tl.store(target, _finish(acc, bias, n, N, part, RELU2), mask=(m[:, None] < rows) & (n[None, :] < N))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _tiled(
+    x, w, weight, bias, out, rows, N, K,
+    RELU2: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PARTS: tl.constexpr,
+    PREFETCH: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Programs stay on their multiprocessor and take tile after tile. x, w and out are tensor descriptors."""
+    tiles_m, tiles_n = tl.cdiv(rows, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    steps = tl.cdiv(tl.cdiv(K, BLOCK_K), PARTS)
+    if PDL:
+        if PREFETCH:
+            ahead = tl.program_id(0) // tiles_m
+            _prefetch(
+                weight,
+                ahead % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N),
+                ahead // tiles_n * steps * BLOCK_K,
+                N,
+                K,
+                PREFETCH,
+            )
+        tl.extra.cuda.gdc_wait()
+    for work in tl.range(tl.program_id(0), tiles_m * tiles_n * PARTS, tl.num_programs(0), flatten=True):
+        # Neighbouring tiles form a band of 16 row blocks, which stays in L2 while W streams past it.
+        part, tile = work // (tiles_m * tiles_n), work % (tiles_m * tiles_n)
+        band, within = tile // (16 * tiles_n) * 16, tile % (16 * tiles_n)
+        height = tl.minimum(tiles_m - band, 16)
+        m, n = (band + within % height) * BLOCK_M, within // height * BLOCK_N
+        acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for step in range(steps):
+            k = (part * steps + step) * BLOCK_K
+            acc = dot(x.load([m, k]), tl.trans(w.load([n, k])), acc)
+        acc = _finish(acc, bias, n + tl.arange(0, BLOCK_N), N, part, RELU2).to(out.dtype)
+        left, right = tl.split(tl.permute(tl.reshape(acc, [BLOCK_M, 2, BLOCK_N // 2]), [0, 2, 1]))
+        out.store([part, m, n], left[None])  # in halves, which leaves shared memory for another stage
+        out.store([part, m, n + BLOCK_N // 2], right[None])
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@functools.cache
+def _multiprocessors() -> int:
+    driver = triton.runtime.driver.active
+    return int(driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"])
+
+
+def multiply(
+    tiles: Tiles, x: Tensor, weight: Tensor, bias: Tensor | None, relu2: bool, dtype: torch.dtype, out: Tensor | None
+) -> Tensor:
+    """The product [parts, rows, N] with one configuration."""
+    (rows, K), N = x.shape, len(weight)
+    if out is None:
+        out = x.new_empty(tiles.parts, rows, N, dtype=dtype if tiles.parts == 1 else torch.float32)
+    if tiles == CUBLAS:
+        wider = {} if out.dtype == x.dtype else {"out_dtype": out.dtype}
+        torch.mm(x, weight.T, out=out[0], **wider)
+        if bias is not None:
+            out += bias
+        if relu2:
+            activate(out[0], gated=False)
+        return out
+    options = {"RELU2": relu2, "BLOCK_M": tiles.m, "BLOCK_N": tiles.n, "BLOCK_K": tiles.k, "PREFETCH": tiles.prefetch}
+    options |= {"num_warps": tiles.warps, "num_stages": tiles.stages}
+    grid = (cdiv(rows, tiles.m), cdiv(N, tiles.n), tiles.parts)
+    if tiles.copy_engine:
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        describe = TensorDescriptor.from_tensor
+        launch(
+            _tiled, (min(grid[0] * grid[1] * grid[2], _multiprocessors() * tiles.copy_engine),),
+            describe(x, [tiles.m, tiles.k]), describe(weight, [tiles.n, tiles.k]), weight, bias,
+            describe(out, [1, tiles.m, tiles.n // 2]), rows, N, K, PARTS=tiles.parts, **options,
+        )  # fmt: skip
+    else:
+        launch(_stream, grid, x, weight, bias, out, rows, N, K, x.stride(0), **options)
+    return out
+
+
+@functools.cache
+def candidates(rows: int, N: int, K: int, itemsize: int, split: bool, relu2: bool, fixed: bool) -> tuple[Tiles, ...]:
+    """For a bucket of rows; `split` allows several parts and `fixed` asks for one order of summation."""
+    if itemsize > 2:
+        return (Tiles(32, 32, 32),) if fixed or not is_hopper() else (CUBLAS,)
+    if fixed:
+        return (Tiles(64, 32, 128, stages=5, prefetch=1024) if rows <= 128 else Tiles(128, 128, 64, 8, 4),)
+    if rows <= 16:
+        return (Tiles(16, 32, 256, prefetch=1024), CUBLAS)
+    return (CUBLAS,)
+
+
+def matmul(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    tuner: Tuner,
+    *,
+    relu2: bool = False,
+    split: bool = False,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Returns [parts, rows, N] in `dtype`, or in `out` [rows, N]. Only with `split` can there be several parts."""
+    dtype = out.dtype if out is not None else dtype or x.dtype
+    if not uses_triton(x):
+        product = matmul_twin(x, weight, bias, relu2=relu2)
+        return (product.to(dtype) if out is None else out.copy_(product))[None]
+    rows, target = max(power_of_2(len(x)), 16), None if out is None else out[None]
+    shape = (*weight.shape, x.itemsize, split, relu2)
+    return tuner.run(
+        "matmul",
+        (*map(int, shape), dtype.itemsize, int(bias is not None)),
+        rows,
+        candidates(rows, *shape, tuner.deterministic),
+        lambda tiles: multiply(tiles, x, weight, bias, relu2, dtype, target),
+    )

@@ -1,0 +1,145 @@
+"""Prefill for the state space of ssm.py: the chunked scan, with the state in registers from first chunk to last.
+
+Chunks lie on the absolute grid of PAGE tokens, so a sequence's result does not depend on its neighbours. The scan
+starts from a checkpoint with an empty tail, and saves one at each stop.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait.layers.forward_batch import ForwardBatch
+from plait.layers.kernels.launch import cdiv, chain, dot, launch, power_of_2, tl, triton, uses_triton
+from plait.layers.kernels.records import CACHED, RECORD, ROW, SOURCE, STOPS, TOKENS, find_tile, read_stop
+from plait.layers.kernels.ssm import StateSpace, step_size
+from plait.layers.tuner import Tuner
+from plait.sizes import PAGE
+
+
+class ScanConfig(NamedTuple):
+    block_p: int  # a head is shared out among programs in blocks of this many channels
+    warps: int
+    stages: int
+
+
+CANDIDATES = (ScanConfig(64, 4, 2), ScanConfig(32, 4, 2), ScanConfig(64, 4, 3), ScanConfig(128, 8, 2))
+
+
+def ssm_scan_twin(space: StateSpace, xbc: Tensor, dt: Tensor, states: Tensor, out: Tensor, batch: ForwardBatch) -> None:
+    for r, stops in batch.extends.real:
+        state = states[r.source, None] if r.cached else torch.zeros_like(states[:1])
+        position = r.cached
+        for stop, slot in stops:
+            while position < stop:
+                end = min(stop, (position // PAGE + 1) * PAGE)
+                rows = slice(r.row + position - r.cached, r.row + end - r.cached)
+                (x, b, c), delta = space.split(xbc[None, rows]), space.step_sizes(dt[None, rows])
+                out[rows] = space.outputs(state, x, b, delta, c, torch.arange(end - position, device=x.device)[None])[0]
+                state, position = space.advance(state, x, b, delta), end
+            states[slot] = state[0]
+
+
+@triton.jit(do_not_specialize=["sequences"])
+def _decays(
+    dt, A, dt_bias, decays, table, sequences, dt_stride, low, high,
+    H: tl.constexpr, CHUNK: tl.constexpr, BLOCK_H: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """decays[tile, head] = Δ and its running sum times A·log₂e over one chunk, taken off the scan's serial path."""
+    tile = tl.program_id(0)
+    s, chunk = find_tile(table, sequences, tile, ROW, CHUNK, 2)
+    record = table + s * RECORD
+    row, tokens, cached = tl.load(record + ROW).to(tl.int64), tl.load(record + TOKENS), tl.load(record + CACHED)
+    head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    t = tl.arange(0, CHUNK)[None, :]
+    i = chunk * CHUNK - cached % CHUNK + t
+    live = (head < H) & (i >= 0) & (i < tokens)
+    rate, bias = tl.load(A + head, mask=head < H, other=0), tl.load(dt_bias + head, mask=head < H, other=0)
+    chain(PDL)
+    raw = tl.load(dt + (row + i) * dt_stride + head, mask=live, other=0).to(tl.float32)
+    delta = tl.where(live, step_size(raw + bias, low, high), 0)
+    target = decays + (tile.to(tl.int64) * H + head) * 2 * CHUNK + t
+    tl.store(target, delta, mask=head < H)
+    tl.store(target + CHUNK, tl.cumsum(delta, 1) * (rate * 1.4426950408889634), mask=head < H)
+
+
+@triton.jit
+def _scan(
+    xbc, decays, D, states, out, table, slot_stride,
+    H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, CHUNK: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    blocks: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P
+    width: tl.constexpr = H * P + 2 * G * N
+    s, head = tl.program_id(1), tl.program_id(0) // blocks
+    record = table + s * RECORD
+    row, tokens, cached = tl.load(record + ROW), tl.load(record + TOKENS), tl.load(record + CACHED)
+    p, n, t = tl.program_id(0) % blocks * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N), tl.arange(0, CHUNK)
+    skip = tl.load(D + head)
+    chain(PDL)
+    if tokens == 0:
+        return
+
+    cells, in_state = (head * P + p[None, :]) * N + n[:, None], (p[None, :] < P) & (n[:, None] < N)
+    source = states + tl.load(record + SOURCE).to(tl.int64) * slot_stride
+    state = tl.load(source + cells, mask=in_state & (cached > 0), other=0).to(tl.float32)  # transposed: [N, P]
+    x_at = t[:, None] * width + head * P + p[None, :]
+    b_at = t[:, None] * width + H * P + head // (H // G) * N + n[None, :]
+    decays += ((row // CHUNK + 2 * s).to(tl.int64) * H + head) * 2 * CHUNK
+    origin = cached // CHUNK * CHUNK  # the position at which chunk 0 starts
+    done = 0
+    for stop in range(tl.load(record + STOPS)):
+        position, slot = read_stop(record, stop)
+        chunks = tl.cdiv(position - origin, CHUNK)
+        for chunk in range(done, chunks):
+            first = origin - cached + chunk * CHUNK
+            live = ((first + t >= 0) & (first + t < tokens))[:, None]
+            inputs = xbc + (row + first).to(tl.int64) * width
+            x = tl.load(inputs + x_at, mask=live & (p[None, :] < P), other=0)
+            b = tl.load(inputs + b_at, mask=live & (n[None, :] < N), other=0)
+            c = tl.load(inputs + b_at + G * N, mask=live & (n[None, :] < N), other=0)
+            scalars = decays + chunk * (H * 2 * CHUNK)
+            delta, sums = tl.load(scalars + t), tl.load(scalars + CHUNK + t)
+            last = tl.load(scalars + 2 * CHUNK - 1)
+
+            weights = dot(c, tl.trans(b), tl.zeros([CHUNK, CHUNK], tl.float32))
+            y = dot(c, state.to(c.dtype), tl.zeros([CHUNK, BLOCK_P], tl.float32))
+            weights *= tl.exp2(tl.minimum(sums[:, None] - sums[None, :], 0)) * delta[None, :]
+            weights = tl.where(t[:, None] >= t[None, :], weights, 0)
+            y = dot(weights.to(x.dtype), x, y * tl.exp2(sums)[:, None]) + skip * x
+            target = out + (row + first).to(tl.int64) * (H * P) + t[:, None] * (H * P) + head * P + p[None, :]
+            tl.store(target, y, mask=live & (p[None, :] < P))
+            weighted = x * (tl.exp2(tl.minimum(last - sums, 0)) * delta)[:, None]
+            state = dot(tl.trans(b), weighted.to(x.dtype), state * tl.exp2(last))
+        done = chunks
+        tl.store(states + slot * slot_stride + cells, state, mask=in_state)
+
+
+def ssm_scan(
+    space: StateSpace, xbc: Tensor, dt: Tensor, states: Tensor, out: Tensor, batch: ForwardBatch, tuner: Tuner
+) -> None:
+    """Fills the extending sequences' rows of `out`. xbc and out are contiguous."""
+    if not uses_triton(xbc):
+        ssm_scan_twin(space, xbc, dt, states, out, batch)
+        return
+    table, heads = batch.extends.table, space.heads
+    tiles = batch.rows // PAGE + 2 * len(table)
+    decays = dt.new_empty(tiles, heads, 2, PAGE, dtype=torch.float32)
+    launch(
+        _decays, (tiles, cdiv(heads, 16)), dt, space.A, space.dt_bias, decays, table, len(table), dt.stride(0),
+        *space.limits, H=heads, CHUNK=PAGE, BLOCK_H=16,
+    )  # fmt: skip
+
+    def attempt(config: ScanConfig) -> None:
+        block_p = max(min(config.block_p, power_of_2(space.head_size)), 16)
+        launch(
+            _scan, (heads * cdiv(space.head_size, block_p), len(table)), xbc, decays, space.D, states, out, table,
+            states.stride(0), **space.sizes, CHUNK=PAGE, BLOCK_P=block_p,
+            BLOCK_N=max(power_of_2(space.state_size), 16), num_warps=config.warps, num_stages=config.stages,
+        )  # fmt: skip
+
+    crowded = batch.rows >= 2 * batch.longest_extend  # several sequences fill the GPU without heads being split
+    shape = (*space.sizes.values(), xbc.itemsize, int(crowded))
+    tuner.run("ssm_scan", shape, tuner.bucket(batch.longest_extend), CANDIDATES, attempt)

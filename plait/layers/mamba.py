@@ -1,0 +1,82 @@
+"""The Mamba-2 mixer."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from plait.layers.forward_batch import ForwardBatch
+from plait.layers.kernels.conv import causal_conv, window_length
+from plait.layers.kernels.gated_norm import gated_norm
+from plait.layers.kernels.ssm import StateSpace
+from plait.layers.kernels.ssm_decode import Tails, ssm_decode, tail_length
+from plait.layers.kernels.ssm_scan import ssm_scan
+from plait.layers.linear import Linear
+from plait.layers.loader import Dummy, Loader
+from plait.layers.mixer import Buffer, Cost, Memory, Mixer, PartialSum
+
+
+class Mamba2(Mixer):
+    """z, xBC, dt = in_proj(u);  y = SSM(conv(xBC), dt);  out_proj(gated_norm(y, z))"""
+
+    def __init__(
+        self,
+        loader: Loader,
+        name: str,
+        hidden: int,
+        *,
+        heads: int,
+        head_size: int,
+        state_size: int,
+        groups: int,
+        conv_width: int,
+        eps: float,
+        conv_bias: bool = True,
+        bias: bool = False,
+        dt_limit: tuple[float, float] = (0.0, math.inf),
+    ) -> None:
+        self.runtime, self.eps = loader.runtime, eps
+        inner = heads * head_size
+        channels = inner + 2 * groups * state_size
+        self.widths = [inner, channels, heads]
+        self.in_proj = Linear.load(loader, f"{name}.in_proj", sum(self.widths), hidden, bias=bias)
+        self.conv_weight = loader.tensor(f"{name}.conv1d.weight", (channels, 1, conv_width))[:, 0].T.contiguous()
+        if conv_bias:
+            self.conv_bias = loader.tensor(f"{name}.conv1d.bias", (channels,), dummy=Dummy.ZEROS)
+        else:
+            self.conv_bias = self.conv_weight.new_zeros(channels)
+        a_log, d, dt_bias = (
+            loader.tensor(f"{name}.{part}", (heads,), dummy=dummy, dtype=torch.float32)
+            for part, dummy in (("A_log", Dummy.LOG_DECAY), ("D", Dummy.ONES), ("dt_bias", Dummy.STEP_BIAS))
+        )
+        self.space = StateSpace(-a_log.exp(), d, dt_bias, head_size, state_size, groups, dt_limit)
+        self.norm_weight = loader.tensor(f"{name}.norm.weight", (inner,), dummy=Dummy.ONES)
+        self.out_proj = Linear.load(loader, f"{name}.out_proj", hidden, inner, bias=bias)
+
+    def buffers(self) -> dict[str, Buffer]:
+        space, dtype, width = self.space, self.runtime.dtype, self.runtime.decode_width
+        taps, channels = self.conv_weight.shape
+        return {
+            "checkpoint": Buffer((space.heads, space.head_size, space.state_size), self.runtime.state_dtype),
+            "window": Buffer((window_length(taps, width), channels), dtype),
+            "tail_x": Buffer((tail_length(width), space.heads * space.head_size), dtype),
+            "tail_b": Buffer((tail_length(width), space.groups * space.state_size), dtype),
+            "tail_delta": Buffer((space.heads, tail_length(width)), torch.float32),
+        }
+
+    def forward(self, x: Tensor, batch: ForwardBatch, memory: Memory) -> PartialSum:
+        z, xbc, dt = self.in_proj(x).split(self.widths, 1)
+        xbc = causal_conv(xbc, self.conv_weight, self.conv_bias, memory["window"], batch)
+        y = z.new_empty(z.shape)
+        if batch.decodes:
+            tails = Tails(memory["tail_x"], memory["tail_b"], memory["tail_delta"])
+            ssm_decode(self.space, xbc, dt, memory["checkpoint"], tails, y, batch, self.runtime.tuner)
+        if batch.extends:
+            ssm_scan(self.space, xbc, dt, memory["checkpoint"], y, batch, self.runtime.tuner)
+        return self.out_proj.partial(gated_norm(y, z, self.norm_weight, self.space.groups, self.eps))
+
+    def cost(self) -> Cost:
+        taps, channels = self.conv_weight.shape
+        state = self.widths[0] * self.space.state_size * self.runtime.state_dtype.itemsize
+        window = (taps - 1) * channels * self.runtime.dtype.itemsize
+        return self.in_proj.cost() + self.out_proj.cost() + Cost(state_bytes=state + window)

@@ -1,0 +1,29 @@
+"""The feed-forward mixer."""
+
+from torch import Tensor
+
+from plait.layers.forward_batch import ForwardBatch
+from plait.layers.kernels.activation import activate
+from plait.layers.linear import Linear
+from plait.layers.loader import Loader
+from plait.layers.mixer import Cost, Memory, Mixer, PartialSum, ScatterMode
+
+
+class MLP(Mixer):
+    """down(relu(up(x))²), or if `gated`, down(SiLU(gate(x)) · up(x))"""
+
+    scatter_mode = ScatterMode.ALL
+
+    def __init__(
+        self, loader: Loader, name: str, hidden: int, width: int, *, gated: bool = False, bias: bool = False
+    ) -> None:
+        self.gated = gated
+        inputs = ("gate_proj", "up_proj") if gated else ("up_proj",)
+        self.up = Linear.joined(loader, {f"{name}.{part}": width for part in inputs}, hidden, bias=bias)
+        self.down = Linear.load(loader, f"{name}.down_proj", hidden, width, bias=bias)
+
+    def forward(self, x: Tensor, batch: ForwardBatch, memory: Memory) -> PartialSum:
+        return self.down.partial(activate(self.up(x), gated=True) if self.gated else self.up(x, relu2=True))
+
+    def cost(self) -> Cost:
+        return self.up.cost() + self.down.cost()

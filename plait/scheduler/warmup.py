@@ -1,0 +1,112 @@
+"""Compiles and tunes every kernel that serving can launch, on scratch state, and lists the shapes to capture."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator
+
+import torch
+
+from plait.layers.kernels.launch import cdiv, compile_only, power_of_2
+from plait.model.arena import Arena, Layout
+from plait.model.model import Model
+from plait.scheduler.builder import BatchBuilder, Shape
+from plait.scheduler.span import Span
+from plait.sizes import FOLD, PAGE
+
+DECODE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, *range(160, 513, 32))
+
+# Larger steps keep the GPU busy for longer than Python takes to launch them, so they need no graph.
+ROW_BUCKETS = (32, 64, 128, 192, 256, 384, 512, 640, 768, 1024)
+MIXED_DECODES, MIXED_EXTENDS = (0, 16, 64), 4
+
+CONTEXT = 1024  # of a decoding sequence, and the most new tokens with which a long context is tuned
+SCRATCH_BLOCKS = 64
+
+
+def graph_shapes(seats: int, max_rows: int, width: int) -> list[Shape]:
+    """Smallest first, so that the first one that holds a step is the one to use."""
+    most = min(seats, DECODE_BUCKETS[-1])
+    shapes = [Shape(count * width, count, 0) for count in sorted({min(bucket, most) for bucket in DECODE_BUCKETS})]
+    for rows in (rows for rows in ROW_BUCKETS if rows <= max(power_of_2(max_rows), ROW_BUCKETS[0])):
+        shapes += [Shape(rows, count, MIXED_EXTENDS) for count in sorted({min(d, seats) for d in MIXED_DECODES})]
+    return shapes
+
+
+class WarmUp:
+    """Runs before the pool exists, in a small arena of its own whose slots and pages its sequences share."""
+
+    def __init__(self, model: Model, layout: Layout, builder: BatchBuilder, max_rows: int, free_bytes: int) -> None:
+        self.model, self.builder, self.max_rows = model, builder, max_rows
+        wanted = max(SCRATCH_BLOCKS, (1 << 29) // layout.block_bytes)  # well beyond the L2 cache
+        self.slots = max(min(wanted, free_bytes // 4 // layout.block_bytes) // 2, 1)
+        self.pages = range(self.slots * layout.pages_per_block, 2 * self.slots * layout.pages_per_block)
+        self.arena = Arena(layout, 2 * self.slots, model.runtime.device)
+        self.arena.blocks.zero_()
+        builder.history.random_(model.vocab_size)
+
+    def run(self) -> int:
+        """Returns the most bytes of activations that a step needs."""
+        tuner = self.model.runtime.tuner
+        self.compile()
+        for step in self._steps():
+            with tuner.measuring():
+                self._forward(*step)
+        if tuner.measured:  # a kernel's choice can change what its successor is given
+            self.compile()
+        torch.cuda.reset_peak_memory_stats()
+        before, seats = torch.cuda.memory_allocated(), len(self.builder.cursors)
+        self._forward(self._decodes(seats), [])
+        crowd = min(seats, self.max_rows)
+        self._forward([], [self._span(seat, self._fit(self.max_rows // crowd), 0) for seat in range(crowd)])
+        return torch.cuda.max_memory_allocated() - before
+
+    def compile(self) -> None:
+        with compile_only():
+            for step in self._steps():
+                self._forward(*step)
+
+    def _steps(self) -> Iterator[tuple[list[Span], list[Span]]]:
+        """One step for every bucket of rows, sequences, new tokens and context; each bucket's largest comes first."""
+        runtime, seats = self.model.runtime, len(self.builder.cursors)
+        longest = self._fit(self.max_rows)
+        for count in _halvings(seats):
+            yield self._decodes(count), []
+        for length in sorted({*_halvings(runtime.max_model_len), *map(self._fit, runtime.tuner.lengths)}, reverse=True):
+            if length <= longest:
+                yield [], [self._span(0, length, 0)]
+            else:
+                count = min(longest, CONTEXT)
+                yield [], [self._span(0, count, length - count)]
+            if (crowd := min(self.max_rows // length, seats, 4)) > 1:
+                yield [], [self._span(seat, length, 0) for seat in range(crowd)]
+        for rows in _halvings(max(self.max_rows, ROW_BUCKETS[0])):
+            if rows > longest:  # more rows than one sequence can have
+                crowd = min(cdiv(rows, longest), seats)
+                yield [], [self._span(seat, min(rows // crowd, longest), 0) for seat in range(crowd)]
+
+    def _fit(self, length: int) -> int:
+        return min(length, self.model.runtime.max_model_len)
+
+    def _span(self, seat: int, count: int, context: int) -> Span:
+        needed = cdiv(context + count, PAGE)
+        pages = array("i", (self.pages[(seat * needed + page) % len(self.pages)] for page in range(needed)))
+        return Span(seat, count, context, pages, seat % self.slots)
+
+    def _decodes(self, count: int) -> list[Span]:
+        """Tails of every length, as under load."""
+        runtime = self.model.runtime
+        contexts = [self._fit(CONTEXT + (seat + FOLD // 2) % FOLD) for seat in range(count)]
+        self.builder.cursors[:count] = torch.tensor(contexts)
+        self.builder.checkpoints[:count] = torch.tensor(contexts) // FOLD * FOLD
+        return [self._span(seat, runtime.decode_width, context) for seat, context in enumerate(contexts)]
+
+    def _forward(self, decodes: list[Span], extends: list[Span]) -> None:
+        hidden = self.model.forward(self.builder.build(decodes, extends), self.arena.memory)
+        if len(hidden) <= max(len(self.builder.cursors) * self.builder.width, 256):
+            self.model.logits(hidden)
+
+
+def _halvings(largest: int) -> list[int]:
+    """`largest`, then the powers of two below it."""
+    return [largest, *(1 << bit for bit in reversed(range((largest - 1).bit_length())))]

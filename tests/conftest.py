@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.sm90 import compiling_for_sm90
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+# Triton chooses its interpreter at import, so without a GPU the kernel tests run in a process of their own,
+# which tests/layers/test_interpreter.py starts.
+collect_ignore = [] if INTERPRETED or torch.cuda.is_available() else ["layers/kernels"]
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (INTERPRETED or not torch.cuda.is_available()):
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Reference checkpoints, configs and requests, kept outside the repository."""
+    folder = Path(os.environ.get("PLAIT_TEST_DATA") or Path(__file__).parents[2] / "shared")
+    if not folder.is_dir():
+        pytest.skip("no reference data: set PLAIT_TEST_DATA to its folder")
+    return folder
+
+
+@pytest.fixture
+def sm90():
+    """Launchers take their kernels on CPU or meta tensors, and only compile them. Yields the compiled kernels."""
+    if INTERPRETED or torch.cuda.is_available():
+        pytest.skip("compiling without running is for machines with no GPU, outside the interpreter")
+    with compiling_for_sm90() as kernels:
+        yield kernels
