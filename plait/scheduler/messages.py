@@ -69,6 +69,7 @@ class Output(Struct, array_like=True, omit_defaults=True):
     prompt_logprobs: list[Logprob] | None = None  # in the first output: one for each prompt token after the first
     cached_tokens: int = 0  # in the first output
     error: str | None = None
+    queue_time: float = 0.0  # in the first output: seconds from its arrival to its first step
 
 
 class Stats(Struct):

@@ -1,0 +1,40 @@
+"""Turns logits into tokens on the device, and leaves them in the history for the next step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from plait.layers.kernels.accept import accept
+from plait.layers.kernels.adjust import adjust
+from plait.layers.kernels.logprobs import logprobs
+from plait.layers.kernels.sample import sample
+
+
+@dataclass(frozen=True)
+class SampleBatch:
+    """What a step's requests ask of the sampler. The tensors are int32 and on the device."""
+
+    table: Tensor  # a SampleRow for each row of logits
+    edits: Tensor | None = None  # see `adjust` for these three
+    masks: Tensor | None = None
+    penalised: bool = False
+    top: int | None = None  # alternatives to report, if any row wants logprobs
+
+
+def choose(logits: Tensor, batch: SampleBatch, history: Tensor, cursors: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Each row's token (or a negative code) and packed logprobs. It may overwrite `logits`.
+
+    Logprobs are the model's own: no penalty, temperature, filter or mask affects them.
+    """
+    raw = logits
+    if batch.penalised or batch.edits is not None or batch.masks is not None:
+        logits = raw if batch.top is None else raw.clone()
+        nothing = batch.table.new_empty(1, 3)
+        edits, masks = (nothing if tensor is None else tensor for tensor in (batch.edits, batch.masks))
+        adjust(logits, batch.table, edits, masks, history, cursors, penalised=batch.penalised)
+    tokens = sample(logits, batch.table, cursors)
+    packed = None if batch.top is None else logprobs(raw, tokens, batch.top)
+    accept(tokens, batch.table, history, cursors)
+    return tokens, packed

@@ -1,0 +1,234 @@
+"""The engine loop: plan step N+1, launch it, and only then wait for step N, so that the device never idles."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from plait.errors import RequestError
+from plait.layers.kernels.launch import compile_only
+from plait.layers.kernels.sample_rows import NON_FINITE, SampleRow
+from plait.layers.sampler import SampleBatch, choose
+from plait.model.source import ModelSource
+from plait.options import EngineOptions
+from plait.scheduler import scores
+from plait.scheduler.drafter import Drafter, NgramDrafter
+from plait.scheduler.flight import Flight
+from plait.scheduler.grammars import Grammars
+from plait.scheduler.guide import Guide
+from plait.scheduler.job import Job, SampleBuilder
+from plait.scheduler.messages import NewRequest, Output, Ready, Sampling, Stats, StepOutput
+from plait.scheduler.policy import Policy, Work
+from plait.scheduler.scores import Packed
+from plait.scheduler.span import Limits
+from plait.scheduler.worker import Worker
+
+COMPILE_WAIT = 0.002
+"""Seconds that a step waits for a grammar when it has nothing else to do."""
+
+NOT_FINITE = "the model produced a logit that is not finite"
+NOTHING_LEFT = "the request's constraints allow no token here"
+
+
+def _check(new: NewRequest, limits: Limits) -> None:
+    """The API process refuses all this first. It is checked again because on the device it would harm everyone."""
+    sampling = new.sampling
+    if not new.prompt:
+        raise RequestError("the prompt is empty")
+    if sampling.max_tokens < 0 or len(new.prompt) + sampling.max_tokens > limits.max_model_len:
+        raise RequestError(
+            f"{len(new.prompt)} prompt tokens and {sampling.max_tokens} to generate "
+            f"do not fit the limit of {limits.max_model_len}"
+        )
+    for ids in (new.prompt, sampling.stop_token_ids, sampling.logit_bias, new.reasoning.end if new.reasoning else ()):
+        if ids and not 0 <= min(ids) <= max(ids) < limits.vocab_size:
+            raise RequestError(f"token ids must be from 0 to {limits.vocab_size - 1}")
+    if not all(0 <= (top or 0) <= limits.vocab_size for top in (sampling.logprobs, sampling.prompt_logprobs)):
+        raise RequestError(f"logprobs must be from 0 to {limits.vocab_size}")
+    if np.isnan([sampling.temperature, sampling.top_p, sampling.min_p]).any() or not 0 <= sampling.min_p <= 1:
+        raise RequestError("temperature and top_p must be numbers, and min_p from 0 to 1")
+
+
+class Engine:
+    """One rank's scheduler and worker. Engines that are given the same calls make the same steps."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._grammars = Grammars(ModelSource.open(options))
+        self.worker = worker = Worker(options)
+        self._vocabulary = self._grammars.vocabulary()
+        limits = worker.limits
+        self.ready = Ready(limits.max_model_len, limits.vocab_size, limits.max_num_seqs)
+        self._builder = SampleBuilder(limits.vocab_size, worker.device)
+        self._drafter: Drafter | None = None
+        if options.speculative_tokens:
+            self._drafter = NgramDrafter(worker.history, worker.cursors, options.speculative_tokens)
+        self._jobs: dict[int, Job] = {}
+        self._compiling: dict[int, tuple[NewRequest, float]] = {}  # with their arrival times
+        self._flight: Flight | None = None
+        self._outputs: list[Output] = []
+        self._totals = Stats()
+
+        self.policy = Policy(limits, caching=False, drafts=options.speculative_tokens)
+        self._warm_up()
+        self._totals = Stats()
+        self.policy = Policy(
+            limits,
+            caching=options.enable_prefix_caching,
+            drafts=options.speculative_tokens,
+            deterministic=options.deterministic,
+        )
+        worker.ready()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs or self._compiling or self._flight or self._outputs)
+
+    def submit(self, request: NewRequest) -> None:
+        """Queues a request. One that cannot be served ends with an error in the next step's output."""
+        try:
+            _check(request, self.worker.limits)
+        except RequestError as error:
+            self._outputs.append(Output(request.id, [], "error", error=str(error)))
+            return
+        if request.grammar is None:
+            self._enqueue(request, time.monotonic())
+        else:
+            self._compiling[request.id] = request, time.monotonic()
+            self._grammars.submit(request.id, request.grammar)
+
+    def abort(self, request_id: int) -> None:
+        if self._compiling.pop(request_id, None) is not None:
+            self._grammars.cancel(request_id)
+        elif job := self._jobs.pop(request_id, None):
+            self.policy.finish(job.request)
+        self._outputs = [output for output in self._outputs if output.id != request_id]
+
+    def compiled(self) -> list[int]:
+        """The requests whose grammars have become ready: the only input to a plan that depends on timing."""
+        if not self._compiling:
+            return []
+        return self._grammars.compiled(0 if self._jobs or self._flight or self._outputs else COMPILE_WAIT)
+
+    @torch.inference_mode()
+    def step(self, compiled: Sequence[int] | None = None) -> StepOutput:
+        """Launches a step and returns the outputs of the one before.
+
+        With several ranks, the first calls `compiled()` and all pass its answer here; a slower rank then waits.
+        """
+        for request_id in self.compiled() if compiled is None else compiled:
+            self._enqueue(*self._compiling.pop(request_id))
+        plan = self.policy.plan()
+        for request in plan.seated:
+            job = self._jobs[request.id]
+            if job.queue_time is None:
+                job.queue_time = time.monotonic() - job.arrival
+        previous = self._flight
+        self._flight = flight = Flight(self.worker, plan, self._jobs) if plan else None
+        if flight and not flight.masked:
+            flight.sample(self._builder, self._drafter)
+        if previous:
+            self._retire(previous)
+        if flight and flight.masked:  # its masks depend on the tokens just retired; the forward pass hides their cost
+            flight.sample(self._builder, self._drafter)
+        outputs, self._outputs = self._outputs, []
+        return StepOutput(outputs, self._stats())
+
+    def _enqueue(self, new: NewRequest, arrival: float) -> None:
+        try:
+            matcher = None if new.grammar is None else self._grammars.take(new.id)
+        except RequestError as error:
+            self._outputs.append(Output(new.id, [], "error", error=str(error)))
+            return
+        guide = None
+        if matcher is not None or (new.reasoning is not None and new.reasoning.budget is not None):
+            guide = Guide(new.sampling, new.reasoning, self._vocabulary, matcher)
+        job = self._jobs[new.id] = Job(new, self.ready.vocab_size, guide, arrival)
+        self.policy.add(job.request)
+
+    def _retire(self, flight: Flight) -> None:
+        self._totals.real_rows += flight.real_rows
+        self._totals.pad_rows += flight.pad_rows
+        for work, job, tokens, logprobs in flight.results():
+            if job.request.done:  # it ended while this step was in flight
+                self.policy.retire(work, tokens)
+            elif output := self._retire_work(work, job, tokens, logprobs):
+                self._outputs.append(output)
+                if output.finish_reason:
+                    del self._jobs[output.id]
+
+    def _retire_work(self, work: Work, job: Job, tokens: list[int], logprobs: Packed | None) -> Output | None:
+        request = job.request
+        length, sampling = len(request.tokens), request.sampling
+        if work.samples > 1:
+            self._totals.drafted_tokens += work.samples - 1
+            self._totals.accepted_tokens += len(tokens) - 1
+        fault = tokens.pop() if tokens and tokens[-1] < 0 else None
+        reason = self.policy.retire(work, tokens)
+        del tokens[len(request.tokens) - length :]  # what followed a stop id
+        if not tokens and not reason and fault is None:
+            return None
+
+        output = Output(request.id, tokens, reason)
+        if sampling.logprobs is not None:
+            output.logprobs = [] if logprobs is None else scores.unpack(logprobs[: len(tokens)], sampling.logprobs)
+        if fault is not None and not reason:
+            output.error = NOT_FINITE if fault == NON_FINITE else NOTHING_LEFT
+        if job.guide is not None and not reason:
+            job.guide.advance(tokens)
+            if job.guide.error:
+                output.error = f"the grammar cannot be enforced: {job.guide.error}"
+        if length == request.prompt_length:
+            output.cached_tokens = request.cached_tokens or 0
+            output.queue_time = job.queue_time or 0.0
+            if sampling.prompt_logprobs is not None:
+                packed = scores.join(request.scores, length - 1, sampling.prompt_logprobs)
+                if scores.is_finite(packed):
+                    output.prompt_logprobs = scores.unpack(packed, sampling.prompt_logprobs)
+                else:
+                    output.error = NOT_FINITE
+        if output.error:
+            output.finish_reason = "error"
+            if not request.done:
+                self.policy.finish(request)
+        return output
+
+    def _stats(self) -> Stats:
+        policy, pool = self.policy, self.policy.pool
+        return replace(
+            self._totals,
+            running=len(policy.running),
+            waiting=len(policy.waiting) + len(self._compiling),
+            pool_usage=pool.usage,
+            state_slots=pool.held_slots,
+            snapshots=pool.snapshots,
+            pages=pool.held_pages,
+            preemptions=policy.preemptions,
+            prefix_queries=policy.prefix_queries,
+            prefix_hits=policy.prefix_hits,
+            late_compilations=self.worker.late_compilations,
+        )
+
+    def _warm_up(self) -> None:
+        """Serves one request that takes every kernel of the sampler. Their branches are all chosen at run time."""
+        worker = self.worker
+        if worker.device.type == "cuda":
+            with compile_only():
+                table = worker.cursors.new_zeros(1, len(SampleRow._fields))
+                logits = torch.zeros(1, self.ready.vocab_size, device=worker.device)
+                choose(logits, SampleBatch(table, penalised=True, top=1), worker.history, worker.cursors)
+        prompt = [0, 0][: self.ready.max_model_len - 1] or [0]
+        sampling = Sampling(
+            max_tokens=min(2, self.ready.max_model_len - len(prompt)),
+            temperature=1.0,
+            repetition_penalty=1.1,
+            logit_bias={0: 1.0},
+            logprobs=1,
+            prompt_logprobs=1,
+        )
+        self.submit(NewRequest(0, prompt, sampling))
+        while self.busy:
+            self.step()

@@ -1,0 +1,104 @@
+"""One step on the device, from its launch to its results."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.layers.kernels.logprobs import logprobs
+from plait.layers.kernels.sample_rows import REJECTED
+from plait.layers.sampler import choose
+from plait.scheduler import scores
+from plait.scheduler.drafter import Drafter
+from plait.scheduler.job import Job, SampleBuilder
+from plait.scheduler.policy import Plan, Work
+from plait.scheduler.scores import Packed
+from plait.scheduler.transfer import Fence, download, upload
+from plait.scheduler.worker import Worker
+
+SCORE_ROWS = 256
+"""Prompt logprobs are computed from this many rows of logits at a time."""
+
+
+class Flight:
+    """Making one launches its forward pass. Then `sample`, and later `results`; only that waits for the device."""
+
+    def __init__(self, worker: Worker, plan: Plan, jobs: Mapping[int, Job]) -> None:
+        self._worker = worker
+        self._decodes = [(work, jobs[work.request.id]) for work in plan.decodes]
+        self._extends = [(work, jobs[work.request.id]) for work in plan.extends]
+        for request in plan.seated:
+            worker.history[request.seat, : len(request.tokens)] = upload(request.tokens, worker.device)
+        batch, self._hidden = worker.forward([work.span for work in plan.decodes], [work.span for work in plan.extends])
+
+        self._works = self._decodes + self._extends
+        self._guided = [(work, job) for work, job in self._works if job.guide is not None and work.samples]
+        self.masked = any(job.is_masked(work) for work, job in self._guided)
+        self._rows = array("i")  # those that sample
+        self._prompt_scores: list[tuple[list[scores.Scores], int, Packed]] = []
+        self.real_rows = 0
+        for work, _ in self._works:
+            self.real_rows += work.span.count
+            self._rows.extend(range(self.real_rows - work.samples, self.real_rows))
+        self.pad_rows = batch.rows - self.real_rows
+
+        row = self.real_rows
+        for work in reversed(plan.extends):
+            row -= work.span.count
+            if work.request.scoring is not None:
+                self._score_prompt(work, row, work.request.scoring)
+
+        self._tokens: NDArray[np.int32] = np.empty(0, np.int32)
+        self._logprobs: Packed | None = None
+        self._drafts: NDArray[np.int32] | None = None
+        self._fence: Fence | None = None
+
+    def sample(self, builder: SampleBuilder, drafter: Drafter | None) -> None:
+        worker = self._worker
+        decodes = [pair for pair in self._decodes if pair[0].samples]
+        if len(decodes) < len(self._decodes):  # a replay's next tokens are in the history already
+            replays = [work.span for work, _ in self._decodes if not work.samples]
+            seats = upload(array("i", [span.seat for span in replays]), worker.device)
+            worker.cursors.index_add_(0, seats, upload(array("i", [span.count for span in replays]), worker.device))
+        if self._rows:
+            if self._rows[-1] == len(self._rows) - 1:
+                hidden = self._hidden[: len(self._rows)]
+            else:
+                hidden = self._hidden.index_select(0, upload(self._rows, worker.device))
+            logits = worker.logits(hidden).contiguous()
+            batch = builder.build(decodes, [pair for pair in self._extends if pair[0].samples])
+            tokens, packed = choose(logits, batch, worker.history, worker.cursors)
+            drafts = drafter(batch.table, hidden) if drafter is not None else None
+            self._tokens = download(tokens)
+            self._logprobs = None if packed is None else download(packed)
+            self._drafts = download(drafts) if drafts is not None and self._guided else None
+        del self._hidden
+        self._fence = Fence(worker.device)
+
+    def results(self) -> Iterator[tuple[Work, Job, list[int], Packed | None]]:
+        """Each work with its accepted tokens, of which the last may be a negative code, and their logprobs."""
+        assert self._fence is not None
+        self._fence.wait()
+        for pages, start, packed in self._prompt_scores:
+            scores.fill(pages, start, packed)
+        chosen, row = self._tokens.tolist(), 0
+        for work, job in self._works:
+            tokens = chosen[row : row + work.samples]
+            if work.samples > 1 and REJECTED in tokens:
+                del tokens[tokens.index(REJECTED) :]
+            if self._drafts is not None and job.guide is not None and tokens:
+                job.drafts = self._drafts[row].tolist()
+            yield work, job, tokens, None if self._logprobs is None else self._logprobs[row : row + len(tokens)]
+            row += work.samples
+
+    def _score_prompt(self, work: Work, row: int, top: int) -> None:
+        span, worker = work.span, self._worker
+        count = min(span.count, work.request.prompt_length - 1 - span.context)
+        for done in range(0, count, SCORE_ROWS):
+            rows, start = min(SCORE_ROWS, count - done), span.context + done
+            targets = worker.history[span.seat, start + 1 : start + 1 + rows].clone()  # aligned, so nothing recompiles
+            packed = logprobs(worker.logits(self._hidden[row + done : row + done + rows]).contiguous(), targets, top)
+            self._prompt_scores.append((work.request.scores, start, download(packed)))

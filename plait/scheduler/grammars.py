@@ -1,0 +1,61 @@
+"""Compiles grammars away from the engine's thread."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from plait.errors import RequestError
+from plait.model.source import ModelSource
+from plait.scheduler.guide import Vocabulary
+
+THREADS = 4
+
+
+def _load_vocabulary(source: ModelSource) -> Vocabulary:
+    path = source.folder / "tokenizer.json" if source.folder else None
+    if path is None or not path.is_file():
+        raise RequestError("structured output needs the model's tokenizer.json")
+    text = path.read_text(encoding="utf-8-sig")
+    try:
+        return Vocabulary(LLTokenizer(text, n_vocab=source.vocab_size, eos_token=list(source.eos_token_ids) or None))
+    except ValueError as error:
+        raise RequestError(f"structured output cannot use this model's tokenizer: {error}") from error
+
+
+class Grammars:
+    """The grammars of requests that cannot be scheduled yet, by request id."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._threads = ThreadPoolExecutor(THREADS, "grammar")
+        self._vocabulary = self._threads.submit(_load_vocabulary, source)
+        self._pending: dict[int, Future[LLMatcher]] = {}
+
+    def vocabulary(self) -> Vocabulary | None:
+        """Waits until it has loaded. If it cannot, each request with a grammar is told why."""
+        return None if self._vocabulary.exception() else self._vocabulary.result()
+
+    def submit(self, request_id: int, grammar: str) -> None:
+        self._pending[request_id] = self._threads.submit(self._compile, grammar)
+
+    def cancel(self, request_id: int) -> None:
+        self._pending.pop(request_id).cancel()
+
+    def compiled(self, timeout: float) -> list[int]:
+        """Those that `take` would not wait for, after up to `timeout` seconds if there are none."""
+        if timeout and self._pending:
+            wait(self._pending.values(), timeout, "FIRST_COMPLETED")
+        return [request_id for request_id, future in self._pending.items() if future.done()]
+
+    def take(self, request_id: int) -> LLMatcher:
+        """Waits for a request's matcher. Raises RequestError if its grammar cannot be enforced."""
+        return self._pending.pop(request_id).result()
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        limits = LLParserLimits(verbose_errors=False)  # errors reach clients
+        matcher = LLMatcher(self._vocabulary.result().tokenizer, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # the first mask builds much of the lexer
+        if matcher.is_error():
+            raise RequestError(f"the grammar cannot be enforced: {matcher.get_error()}")
+        return matcher

@@ -1,0 +1,121 @@
+"""The tokens that a request may choose next, given its reasoning budget and its grammar."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from plait.scheduler.messages import Reasoning, Sampling
+
+Mask = NDArray[np.uint32]
+"""Bit i % 32 of word i // 32 allows token i."""
+
+
+def _allow(mask: Mask, tokens: Iterable[int]) -> None:
+    for token in tokens:
+        mask[token // 32] |= np.uint32(1 << token % 32)
+
+
+def _forbid(mask: Mask, tokens: Iterable[int]) -> None:
+    for token in tokens:
+        mask[token // 32] &= ~np.uint32(1 << token % 32)
+
+
+class Vocabulary:
+    """The bytes of the model's tokens."""
+
+    def __init__(self, tokenizer: LLTokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.pieces = [tokenizer.decode_bytes([token]) for token in range(tokenizer.vocab_size)]
+        self._overruns: dict[tuple[bytes, bytes], list[int]] = {}
+
+    def overruns(self, text: bytes, marker: bytes) -> list[int]:
+        """The tokens that would complete `marker` after `text` and carry on with more than whitespace."""
+        begun = next(marker[:size] for size in reversed(range(len(marker))) if text.endswith(marker[:size]))
+        if (begun, marker) not in self._overruns:
+            self._overruns[begun, marker] = [
+                token for token, piece in enumerate(self.pieces) if (begun + piece).partition(marker)[2].strip()
+            ]
+        return self._overruns[begun, marker]
+
+
+class Guide:
+    """Follows one request's output. With a grammar it alone decides when the request may stop."""
+
+    def __init__(
+        self, sampling: Sampling, reasoning: Reasoning | None, vocabulary: Vocabulary | None, matcher: LLMatcher | None
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._matcher = matcher
+        self._eos = tuple(vocabulary.tokenizer.eos_tokens) if vocabulary and matcher else ()
+        self._min_tokens = sampling.min_tokens
+        self._may_stop_early = bool(sampling.stop_token_ids)
+        # A request that ignores EOS still has to end once its grammar allows nothing more.
+        self.stop_ids = sampling.stop_token_ids or self._eos
+        self._end = list(reasoning.end) if reasoning else []
+        # A closing tag of several tokens is ordinary text, which the model may split in other ways.
+        self._marker = self._text(self._end) if len(self._end) > 1 else b""
+        self._budget = reasoning.budget if reasoning else None
+        self._reasoning = bool(self._end)
+        self._output: list[int] = []
+
+    @property
+    def error(self) -> str:
+        return self._matcher.get_error() if self._matcher else ""
+
+    def constrains(self, index: int) -> bool:
+        """Whether output tokens up to `index` may need masks, whatever the steps in flight give."""
+        return self._matcher is not None or (self._reasoning and self._budget is not None and index >= self._budget)
+
+    def advance(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if self._push(token):
+                assert self._matcher is not None
+                self._matcher.consume_token(token)
+
+    def fill(self, masks: Mask, drafts: Sequence[int]) -> None:
+        """Fills masks[0] for the next token, and masks[j] for the token after `drafts[:j]`."""
+        length, reasoning, consumed = len(self._output), self._reasoning, 0
+        masks[:] = 0xFFFFFFFF  # rows after a draft that is not allowed are rejected, whatever they choose
+        self._fill_next(masks[0])
+        for before, mask, draft in zip(masks, masks[1:], drafts, strict=False):
+            if draft in self.stop_ids or not before[draft // 32] >> draft % 32 & 1:
+                break
+            if self._push(draft):
+                assert self._matcher is not None
+                consumed += self._matcher.consume_token(draft)
+            self._fill_next(mask)
+        del self._output[length:]
+        self._reasoning = reasoning
+        if self._matcher is not None and consumed:
+            self._matcher.rollback(consumed)
+
+    def _text(self, tokens: list[int]) -> bytes:
+        return b"".join(self._vocabulary.pieces[token] for token in tokens) if self._vocabulary else b""
+
+    def _push(self, token: int) -> bool:
+        """Appends `token`, and says whether it belongs to the grammar."""
+        self._output.append(token)
+        if self._reasoning:
+            closed = self._marker and self._marker in self._text(self._output[-len(self._marker) :])
+            self._reasoning = not closed and self._output[-len(self._end) :] != self._end
+            return False
+        return self._matcher is not None and token not in self.stop_ids
+
+    def _fill_next(self, mask: Mask) -> None:
+        if self._reasoning and self._budget is not None and len(self._output) >= self._budget:
+            mask[:] = 0
+            _allow(mask, [self._end[len(self._output) - self._budget]])
+        elif self._matcher is not None and self._reasoning:
+            _forbid(mask, (token for token in self.stop_ids if token not in self._end))
+            if self._vocabulary and self._marker:  # what follows the tag is the grammar's
+                _forbid(mask, self._vocabulary.overruns(self._text(self._output[-len(self._marker) :]), self._marker))
+        elif self._matcher is not None:
+            mask[:] = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(mask)]
+            _forbid(mask, (*self._eos, *self.stop_ids))
+            wanted = self._may_stop_early and len(self._output) >= self._min_tokens
+            if self._matcher.is_accepting() and (wanted or not mask.any()):
+                _allow(mask, self.stop_ids)

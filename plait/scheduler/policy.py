@@ -1,0 +1,284 @@
+"""Who runs in each step, and with what memory.
+
+The policy reads no clock and no device. Given the same calls it makes the same plans, so every rank can run its own.
+
+Requests are served in order of arrival. Decodes take their share of the token budget first and prefills split the
+rest. A request is admitted only with all the memory for its prompt; when a decode then finds no page, the youngest
+request is preempted. The oldest therefore always advances, since one request alone always fits.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from plait.scheduler.messages import FinishReason
+from plait.scheduler.pool import Pool
+from plait.scheduler.prefix_cache import Hit, PrefixCache, page_keys
+from plait.scheduler.request import Request
+from plait.scheduler.scores import Scores
+from plait.scheduler.span import Limits, Span
+from plait.sizes import MAX_SNAPSHOTS, PAGE
+
+
+@dataclass(slots=True)
+class Work:
+    """A request's span in one step."""
+
+    request: Request
+    span: Span
+    samples: int  # how many of its last rows choose a token
+
+
+@dataclass(slots=True)
+class Plan:
+    """One step. It must be launched, and each of its works retired in order, whatever becomes of their requests."""
+
+    decodes: list[Work] = field(default_factory=list)
+    extends: list[Work] = field(default_factory=list)
+    seated: list[Request] = field(default_factory=list)  # their tokens must reach the history first
+
+    def __bool__(self) -> bool:
+        return bool(self.decodes or self.extends)
+
+
+class Policy:
+    def __init__(self, limits: Limits, *, caching: bool = True, drafts: int = 0, deterministic: bool = False) -> None:
+        self.limits = limits
+        self.pool = Pool(limits.blocks, limits.pages_per_block)
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # oldest first
+        self.preemptions = 0
+        self.prefix_queries = 0
+        self.prefix_hits = 0
+        self._cache = PrefixCache(self.pool, limits) if caching else None
+        self._drafts = drafts
+        self._deterministic = deterministic
+        self._seats = list(reversed(range(min(limits.max_num_seqs, limits.max_num_batched_tokens))))
+        self._refused: tuple[Request, int] | None = None  # who last did not fit, and `pool.releases` then
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def plan(self) -> Plan:
+        plan = Plan()
+        preemptions = self.preemptions
+        budget = self._plan_decodes(plan)
+        for request in self.running:
+            if request.context < request.prefill_end:
+                budget -= self._plan_extend(plan, request, budget)
+        if self.preemptions == preemptions:
+            self._admit(plan, budget)
+        if self._cache is not None:
+            self._publish(plan, self._cache)
+        return plan
+
+    def retire(self, work: Work, tokens: Sequence[int]) -> FinishReason | None:
+        """Takes the tokens that `work` gave, at least one if it sampled. Says whether that ended its request."""
+        request = work.request
+        request.in_flight -= 1
+        if request.done:
+            return None
+        reason: FinishReason | None = None
+        if work.samples:
+            request.context -= work.samples - len(tokens)
+            reason = request.extend(tokens)
+        elif work.span.context + work.span.count == request.max_length:  # it only scores its prompt
+            reason = "length"
+        if reason:
+            self.finish(request)
+        return reason
+
+    def finish(self, request: Request) -> None:
+        """Ends a request wherever it is: finished, failed or aborted."""
+        request.done = True
+        if request.seat < 0:
+            self.waiting.remove(request)
+        else:
+            self._release(request)
+
+    def preempt(self, request: Request) -> None:
+        """Sends a running request back to the head of the queue. Its spans in flight still give it their tokens."""
+        self.preemptions += 1
+        self._release(request)
+        self.waiting.appendleft(request)
+
+    def _plan_decodes(self, plan: Plan) -> int:
+        """Returns the budget that is left."""
+        # The last token of a request is never consumed.
+        decoding = [
+            request for request in self.running if request.prefill_end <= request.context < request.max_length - 1
+        ]
+        budget = self.limits.max_num_batched_tokens - len(decoding)
+        for request in decoding:
+            context = request.context
+            replay = request.known - 1 - context  # tokens that it had generated before it was preempted
+            count = 1
+            if self._drafts and (replay > 0 or request.drafted):
+                count = min(1 + self._drafts, 1 + budget, replay if replay > 0 else request.max_length - 1 - context)
+            if request.seat < 0 or (context + count > len(request.pages) * PAGE and not self._grow(request, count)):
+                break  # it was preempted, and so was everyone after it
+            budget -= count - 1
+            request.context += count
+            request.in_flight += 1
+            request.drafted = replay <= 0
+            span = Span(request.seat, count, context, request.pages, request.slot)
+            plan.decodes.append(Work(request, span, 0 if replay > 0 else count))
+        return budget
+
+    def _grow(self, request: Request, count: int) -> bool:
+        """Finds pages for `count` more tokens at the cost of younger requests, or else preempts `request` too."""
+        pages = self._pages_for(request.context + count) - len(request.pages)
+        while not self.pool.fits(0, pages):
+            self.preempt(self.running[-1])
+            if request.seat < 0:
+                return False
+        request.pages.extend(self.pool.take_pages(pages))
+        return True
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // PAGE) if self.limits.has_pages else 0
+
+    def _chunk(self, context: int, end: int, budget: int) -> int:
+        if end - context <= budget:
+            return end - context
+        return budget // PAGE * PAGE if self._deterministic else budget
+
+    def _plan_extend(self, plan: Plan, request: Request, budget: int, source: int = -1) -> int:
+        """Returns the budget that it used."""
+        count = self._chunk(request.context, request.prefill_end, budget)
+        if count:
+            span = Span(request.seat, count, request.context, request.pages, request.slot, source)
+            request.context += count
+            request.in_flight += 1
+            request.drafted = request.context == request.known < request.max_length
+            plan.extends.append(Work(request, span, int(request.drafted)))
+        return count
+
+    def _admit(self, plan: Plan, budget: int) -> None:
+        writers: dict[bytes, Work] = {}  # who completes each page in this step
+        for work in plan.extends:
+            self._note_pages(work, writers)
+        followers = []
+        while self.waiting and budget and self._seats:
+            request = self.waiting[0]
+            if request.in_flight or self._refused == (request, self.pool.releases):
+                break
+            # Prefill and decode round differently, so for equal bits generated tokens go through decode again.
+            end = request.prompt_length if self._deterministic else len(request.tokens)
+            hit = self._cache.find(request, end - 1) if self._cache else Hit()
+            if self._follow(request, end, hit, writers):
+                followers.append(self.waiting.popleft())
+                continue
+            if not self._chunk(hit.length, end, budget):
+                break
+            if not self._seat(request, end, hit):
+                hit = Hit()  # a hit pins blocks, so a request that needs the whole pool may fit only without it
+                if self.running or not self._seat(request, end, hit):
+                    self._refused = (request, self.pool.releases)
+                    break
+            plan.seated.append(self.waiting.popleft())
+            if count := self._plan_extend(plan, request, budget, hit.snapshot):
+                budget -= count
+                self._note_pages(plan.extends[-1], writers)
+        self.waiting.extendleft(reversed(followers))
+
+    def _note_pages(self, work: Work, writers: dict[bytes, Work]) -> None:
+        if self._cache is not None:
+            for key in page_keys(work.request, work.request.context)[work.span.context // PAGE :]:
+                writers[key] = work
+
+    def _follow(self, request: Request, end: int, hit: Hit, writers: dict[bytes, Work]) -> bool:
+        """Whether `request` should wait one step, because this one leaves it a longer hit than `hit`."""
+        if not writers:
+            return False
+        keys = page_keys(request, end - 1)
+        for position in range(len(keys) * PAGE, hit.length, -PAGE):
+            leader = writers.get(keys[position // PAGE - 1])
+            if leader is not None and self._scores_for(leader.request, request, position):
+                return not self.limits.has_state or self._snapshot(leader, position)
+        return False
+
+    @staticmethod
+    def _scores_for(leader: Request, request: Request, position: int) -> bool:
+        """Whether `leader` computes the prompt logprobs that `request` would need to resume at `position`."""
+        if request.scoring is None:
+            return True
+        enough = leader.scoring is not None and leader.scoring >= request.scoring
+        return enough and leader.tokens[position : position + 1] == request.tokens[position : position + 1]
+
+    def _seat(self, request: Request, end: int, hit: Hit) -> bool:
+        """Gives `request` a seat and the memory for all its tokens, or nothing."""
+        pool = self.pool
+        pool.hold_pages(hit.pages)
+        if hit.snapshot >= 0:
+            pool.hold_slot(hit.snapshot)
+        pages = self._pages_for(len(request.tokens)) - len(hit.pages)
+        if not pool.fits(int(self.limits.has_state), pages):
+            if hit.snapshot >= 0:
+                pool.release_slot(hit.snapshot)
+            pool.release_pages(reversed(hit.pages))
+            return False
+
+        request.seat = self._seats.pop()
+        request.slot = pool.take_slot() if self.limits.has_state else -1
+        request.pages = array("i", hit.pages + pool.take_pages(pages))
+        request.context, request.prefill_end, request.known = hit.length, end, len(request.tokens)
+        request.drafted = False
+        if request.scoring is not None:
+            request.scores = hit.scores + [Scores(request.scoring) for _ in range(hit.length, end, PAGE)]
+        if self._cache is not None and self.limits.has_state:
+            revisits = (length // PAGE * PAGE for length in sorted(request.revisits, reverse=True))
+            marks = dict.fromkeys([(end - 1) // PAGE * PAGE, *hit.branches, *revisits, hit.length])
+            request.marks = [mark for mark in marks if 0 < mark <= end]
+        if request.cached_tokens is None:
+            request.cached_tokens = hit.length
+            self.prefix_queries += end if self._cache else 0
+            self.prefix_hits += hit.length
+        self.running.append(request)
+        return True
+
+    def _snapshot(self, work: Work, position: int) -> bool:
+        """Whether the state at `position` of `work` will be in the cache after this step. Makes it so if it can."""
+        assert self._cache is not None
+        span = work.span
+        if position in dict(span.snapshots) or self._cache.has_snapshot(work.request.keys[position // PAGE - 1]):
+            return True
+        if len(span.snapshots) == MAX_SNAPSHOTS or not self.pool.fits(1, 0):
+            return False
+        span.snapshots = tuple(sorted([*span.snapshots, (position, self.pool.take_slot())]))
+        return True
+
+    def _publish(self, plan: Plan, cache: PrefixCache) -> None:
+        """Gives marks the memory that no request wanted, then shows this step's writes to the steps after it."""
+        for work in plan.extends:
+            for mark in work.request.marks:
+                if work.span.context < mark <= work.request.context:
+                    self._snapshot(work, mark)
+        for work in plan.extends:
+            request, span = work.request, work.span
+            cache.keep_pages(request, span.context, request.context)
+            if span.source >= 0:
+                self.pool.release_slot(span.source)
+            for position, slot in span.snapshots:
+                cache.keep_snapshot(request.keys[position // PAGE - 1], slot)
+                self.pool.release_slot(slot)
+
+    def _release(self, request: Request) -> None:
+        """The one way out of a seat."""
+        if self._cache is not None:
+            # With no state to snapshot, the pages of its output are of use too.
+            only_prefilled = self.limits.has_state or self._deterministic
+            written = request.prefill_end if only_prefilled else len(request.tokens) - 1
+            self._cache.keep_pages(request, 0, min(request.context, written))
+            for mark in reversed(request.marks):
+                if mark <= request.context:
+                    self._cache.touch_snapshot(request.keys[mark // PAGE - 1])
+        if request.slot >= 0:
+            self.pool.release_slot(request.slot)
+        self.pool.release_pages(reversed(request.pages))  # a prefix outlasts what follows it
+        self._seats.append(request.seat)
+        self.running.remove(request)
+        request.seat, request.slot, request.pages = -1, -1, array("i")

@@ -1,0 +1,186 @@
+"""The accounts of the one arena that state, snapshots and KV pages share.
+
+A block is free, one slot, or a run of pages. A slot or a page is *held* by requests, *kept* by the prefix cache, or
+both. A block with nothing held in it is *idle*: it counts as available, and the one idle the longest is evicted first.
+
+The device runs steps in order, so memory may be lent again as soon as the last step that uses it has been planned.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+
+
+class Pool:
+    def __init__(self, blocks: int, pages_per_block: int) -> None:
+        self.blocks = blocks
+        self.pages_per_block = pages_per_block
+        self.on_slot_evicted: Callable[[int], None] = lambda slot: None
+        self.on_page_evicted: Callable[[int], None] = lambda page: None
+        self.releases = 0  # while this stands still, what did not fit still does not
+
+        self._free = list(reversed(range(blocks)))
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._slot_holders: dict[int, int] = {}
+        self._page_holders: dict[int, int] = {}
+        self._kept_slots: set[int] = set()
+        self._kept_pages: set[int] = set()
+        self._pinned: dict[int, int] = {}  # block -> its held pages, if it has any
+        self._vacant: dict[int, list[int]] = {}  # block of pages -> those neither held nor kept, if it has any
+
+    @property
+    def free_blocks(self) -> int:
+        return len(self._free)
+
+    @property
+    def held_slots(self) -> int:
+        return len(self._slot_holders)
+
+    @property
+    def held_pages(self) -> int:
+        return len(self._page_holders)
+
+    @property
+    def snapshots(self) -> int:
+        return len(self._kept_slots)
+
+    @property
+    def usage(self) -> float:
+        """The share of the arena that requests hold."""
+        return (self.held_slots + self.held_pages / self.pages_per_block) / self.blocks
+
+    def fits(self, slots: int, pages: int) -> bool:
+        """Whether this much can be taken, slots first, if everything that is only kept gives way."""
+        blocks = len(self._free) + len(self._idle) - slots
+        return blocks >= 0 and pages <= (blocks + len(self._pinned)) * self.pages_per_block - self.held_pages
+
+    def take_slot(self) -> int:
+        slot = self._take_block()
+        self._slot_holders[slot] = 1
+        return slot
+
+    def hold_slot(self, slot: int) -> None:
+        self._idle.pop(slot, None)
+        self._slot_holders[slot] = self._slot_holders.get(slot, 0) + 1
+
+    def release_slot(self, slot: int) -> None:
+        self.releases += 1
+        self._slot_holders[slot] -= 1
+        if self._slot_holders[slot]:
+            return
+        del self._slot_holders[slot]
+        if slot in self._kept_slots:
+            self._idle[slot] = None
+        else:
+            self._free.append(slot)
+
+    def keep_slot(self, slot: int) -> None:
+        """Makes a held slot outlive its holders."""
+        self._kept_slots.add(slot)
+
+    def touch_slot(self, slot: int) -> None:
+        """Makes a kept slot the last to be evicted."""
+        if slot in self._idle:
+            self._idle.move_to_end(slot)
+
+    def drop_slot(self, slot: int) -> None:
+        """Stops keeping a slot."""
+        self._kept_slots.remove(slot)
+        if slot in self._idle:
+            del self._idle[slot]
+            self._free.append(slot)
+
+    def take_pages(self, count: int) -> list[int]:
+        pages: list[int] = []
+        while len(pages) < count:
+            block = self._block_to_fill()
+            vacant = self._vacant[block]
+            taken = [vacant.pop() for _ in range(min(count - len(pages), len(vacant)))]
+            if not vacant:
+                del self._vacant[block]
+            self.hold_pages(taken)
+            pages += taken
+        return pages
+
+    def hold_pages(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            holders = self._page_holders.get(page, 0)
+            self._page_holders[page] = holders + 1
+            if not holders:
+                block = page // self.pages_per_block
+                self._idle.pop(block, None)
+                self._pinned[block] = self._pinned.get(block, 0) + 1
+
+    def release_pages(self, pages: Iterable[int]) -> None:
+        """Blocks that fall idle are evicted in the order of `pages`."""
+        self.releases += 1
+        for page in pages:
+            self._page_holders[page] -= 1
+            if self._page_holders[page]:
+                continue
+            del self._page_holders[page]
+            block = page // self.pages_per_block
+            if page not in self._kept_pages:
+                self._vacant.setdefault(block, []).append(page)
+            self._pinned[block] -= 1
+            if self._pinned[block]:
+                continue
+            del self._pinned[block]
+            if len(self._vacant.get(block, ())) == self.pages_per_block:
+                del self._vacant[block]
+                self._free.append(block)
+            else:
+                self._idle[block] = None
+
+    def keep_page(self, page: int) -> None:
+        """Makes a held page outlive its holders."""
+        self._kept_pages.add(page)
+
+    def audit(self) -> None:
+        """Raises AssertionError unless every block and every page is accounted for exactly once."""
+        slots = self._slot_holders.keys() | self._kept_slots
+        pages = [*(self._page_holders.keys() | self._kept_pages), *(p for run in self._vacant.values() for p in run)]
+        paged = {page // self.pages_per_block for page in pages}
+        assert sorted([*self._free, *slots, *paged]) == list(range(self.blocks))
+        assert len(pages) == len(set(pages)) == len(paged) * self.pages_per_block
+        assert self._pinned.keys() == {page // self.pages_per_block for page in self._page_holders}
+        assert sum(self._pinned.values()) == self.held_pages
+        assert self._idle.keys() == (slots | paged) - self._slot_holders.keys() - self._pinned.keys()
+
+    def _pages_of(self, block: int) -> range:
+        return range(block * self.pages_per_block, (block + 1) * self.pages_per_block)
+
+    def _take_block(self) -> int:
+        if self._free:
+            return self._free.pop()
+        block, _ = self._idle.popitem(last=False)
+        if block in self._kept_slots:
+            self._kept_slots.remove(block)
+            self.on_slot_evicted(block)
+        else:
+            self._evict_pages(block)
+            del self._vacant[block]
+        return block
+
+    def _evict_pages(self, block: int) -> None:
+        for page in self._pages_of(block):
+            if page in self._kept_pages and page not in self._page_holders:
+                self._kept_pages.remove(page)
+                self._vacant.setdefault(block, []).append(page)
+                self.on_page_evicted(page)
+
+    def _block_to_fill(self) -> int:
+        """A block with a vacant page. One held page denies a whole block to slots, so held pages are packed."""
+        if self._vacant:
+            block = max(self._vacant, key=lambda block: (self._pinned.get(block, 0), len(self._vacant[block])))
+            if block in self._pinned or 2 * len(self._vacant[block]) >= self.pages_per_block:
+                return block
+        if self._free or self._idle:
+            block = self._take_block()
+            self._vacant[block] = list(reversed(self._pages_of(block)))
+            return block
+        roomy = (block for block, held in self._pinned.items() if held < self.pages_per_block)
+        block = max(roomy, key=self._pinned.__getitem__)
+        self._evict_pages(block)
+        return block
