@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch
+from plait.layers.kernels.launch import uses_triton
 from plait.layers.kernels.moe import run_experts
 from plait.layers.kernels.moe_sum import sum_experts
 from plait.layers.kernels.route import Router, route, split_weight
@@ -43,7 +44,7 @@ class MoE(Mixer):
         offsets = loader.tensor(
             f"{name}.gate.e_score_correction_bias", (experts,), dummy=Dummy.ZEROS, dtype=torch.float32
         )
-        terms = split_weight(gate, torch.float32 if runtime.device.type == "cpu" else runtime.dtype)
+        terms = split_weight(gate, runtime.dtype if uses_triton(gate) else torch.float32)
         self.router = Router(terms, offsets, top_k, scale, normalise)
         self.counts = torch.zeros(
             experts, dtype=torch.int32, device=runtime.device

@@ -30,12 +30,17 @@ class Tiles(NamedTuple):
 # By the mean rows an expert gets. With few, the product only streams weights: narrow tiles give every SM several
 # programs, and deep ones keep bytes in flight. A tile is tall enough that an expert seldom needs a second.
 CANDIDATES = (
-    (0.25, (Tiles(16, 32, 256, 2, 4), Tiles(16, 32, 128, 2, 5), Tiles(16, 64, 128, 4, 5))),
+    (0.25, (Tiles(16, 32, 128, 2, 5), Tiles(16, 32, 256, 2, 4), Tiles(16, 64, 128, 4, 5))),
     (8, (Tiles(16, 64, 128, 4, 4), Tiles(16, 32, 256, 2, 4), Tiles(16, 128, 128, 4, 3))),
     (20, (Tiles(32, 64, 128, 4, 4), Tiles(32, 128, 128, 4, 3), Tiles(64, 128, 64, 4, 4))),
     (64, (Tiles(64, 128, 64, 4, 4), Tiles(64, 128, 64, 4, 4, 1), Tiles(128, 128, 64, 8, 3))),
     (float("inf"), (Tiles(128, 256, 64, 8, 3), Tiles(128, 256, 64, 8, 4, 1), Tiles(128, 128, 64, 4, 3, 1))),
 )
+DETERMINISTIC = (Tiles(64, 128, 64, 4, 4),)  # the same for any number of rows
+
+
+def candidates(mean_rows: float) -> tuple[Tiles, ...]:
+    return next(tiles for most, tiles in CANDIDATES if mean_rows <= most)
 
 
 def run_experts_twin(x: Tensor, up: Tensor, down: Tensor, routes: Routes, out: Tensor) -> None:
@@ -50,7 +55,7 @@ def run_experts_twin(x: Tensor, up: Tensor, down: Tensor, routes: Routes, out: T
 def _find_tile(
     counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's expert (at least EXPERTS if there is no such tile), and the tiles, choices before it and in it."""
+    """A tile's expert (EXPERTS or more if none), the tiles and choices of earlier experts, and its own choices."""
     experts = tl.arange(0, BLOCK_E)
     sizes = tl.load(counts + experts, experts < EXPERTS, 0)
     tiles = tl.cdiv(sizes, BLOCK_M)
@@ -162,10 +167,8 @@ def run_experts(x: Tensor, up: Tensor, down: Tensor, routes: Routes, out: Tensor
         return
     assert x.is_contiguous() and out.is_contiguous()
     (experts, width, _), bucket = up.shape, power_of_2(len(x))
-    candidates = next(tiles for most, tiles in CANDIDATES if bucket * routes.top_k / experts <= most)
+    options = DETERMINISTIC if tuner.deterministic else candidates(bucket * routes.top_k / experts)
     shape = (*up.shape, routes.top_k)
     inner = x.new_empty(len(x) * routes.top_k, width)
-    tuner.run("experts_up", shape, bucket, candidates, lambda tiles: project(x, up, routes, inner, tiles, up=True))
-    tuner.run(
-        "experts_down", shape, bucket, candidates, lambda tiles: project(inner, down, routes, out, tiles, up=False)
-    )
+    tuner.run("experts_up", shape, bucket, options, lambda tiles: project(x, up, routes, inner, tiles, up=True))
+    tuner.run("experts_down", shape, bucket, options, lambda tiles: project(inner, down, routes, out, tiles, up=False))

@@ -216,4 +216,5 @@ def route(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor, tuner: T
         )
         return routes
 
-    return tuner.run("route", (experts, hidden), power_of_2(rows), FEW_ROWS if rows <= 256 else MANY_ROWS, attempt)
+    candidates = FEW_ROWS if rows <= 256 and not tuner.deterministic else MANY_ROWS
+    return tuner.run("route", (experts, hidden), power_of_2(rows), candidates, attempt)
