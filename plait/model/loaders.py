@@ -153,7 +153,7 @@ def _fill(tensor: Tensor, dummy: Dummy, generator: torch.Generator) -> None:
             tensor.normal_(0, tensor.shape[-1] ** -0.5, generator=generator)
             if tensor.shape[-1] >= _SHORTEST_CENTRED_ROW:
                 # relu² and SiLU have a positive mean. Rows that sum to zero keep it out of the residual stream, where
-                # it would grow with depth until every token looked alike and chose the same experts.
+                # it would grow with depth and tilt every token towards the same experts.
                 tensor -= tensor.mean(-1, keepdim=True)
         case Dummy.EMBEDDING:
             tensor.normal_(generator=generator)

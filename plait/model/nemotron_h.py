@@ -21,6 +21,8 @@ def build(config: Config, loader: Loader) -> Model:
     config.only("mamba_hidden_act", "silu", "swish")
     config.only("sliding_window", None)
     config.only("block_configs", None)
+    if loader.runtime.dtype != torch.float32:  # the residual stream is kept in the model's dtype
+        config.only("residual_in_fp32", False)
     hidden, eps = config.size("hidden_size"), config.number("layer_norm_epsilon", default=1e-5)
     blocks = []
     for index, kind in enumerate(_layer_kinds(config)):
@@ -102,7 +104,7 @@ def _moe(config: Config, loader: Loader, name: str, hidden: int) -> Mixer:
         width=config.size("moe_intermediate_size"),
         shared_width=config.size("moe_shared_expert_intermediate_size"),
         latent=config.size("moe_latent_size") if config.has("moe_latent_size") else None,
-        scale=config.number("routed_scaling_factor", default=1.0),
+        scale=config.number("routed_scaling_factor"),
         normalise=config.flag("norm_topk_prob", default=True),
         bias=config.flag("mlp_bias"),
     )
