@@ -1,0 +1,190 @@
+"""`POST /v1/chat/completions`."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from msgspec import Struct
+from pydantic import model_validator
+
+from plait.errors import RequestError
+from plait.server.api.endpoint import Endpoint
+from plait.server.api.openai import UNSUPPORTED, OpenAIReply, OpenAIRequest, Usage, finite
+from plait.server.api.reply import event
+from plait.server.choice import Choice, Delta
+from plait.server.conversation import Conversation
+from plait.server.frontend import Frontend
+from plait.server.params import Count, TopLogprobs
+from plait.server.parsing.blocks import Block, Blocks, gather, text_of
+
+
+class ChatRequest(OpenAIRequest, Conversation):
+    unsupported = UNSUPPORTED | {"echo": (False,)}
+
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("needs logprobs to be true", "top_logprobs")
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        return self
+
+    def choices(self, frontend: Frontend, *, clamp: bool = False) -> list[Choice]:
+        prompt = frontend.chat_prompt(self, self.answer_grammar(frontend))
+        return frontend.choices([prompt], self, logprobs=self.top_logprobs if self.logprobs else None, clamp=clamp)
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: list[TokenLogprob]
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str
+
+
+class MadeCall(Struct, tag="function"):
+    id: str
+    function: CalledFunction
+
+
+class AssistantMessage(Struct, tag_field="role", tag="assistant", omit_defaults=True):
+    content: str | None
+    reasoning: str | None
+    reasoning_content: str | None
+    tool_calls: list[MadeCall] = []
+
+
+class ChatChoice(Struct, omit_defaults=True):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: str | None
+    stop_reason: str | int | None = None
+    token_ids: list[int] | None = None
+
+
+class ChatCompletion(Struct, tag_field="object", tag="chat.completion", omit_defaults=True):
+    id: str
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    usage: Usage
+    prompt_token_ids: list[int] | None = None
+
+
+class ChunkChoice(Struct, omit_defaults=True):
+    index: int
+    delta: dict[str, Any]
+    logprobs: ChatLogprobs | None
+    finish_reason: str | None
+    stop_reason: str | int | None = None
+    token_ids: list[int] | None = None
+
+
+class ChatChunk(Struct, tag_field="object", tag="chat.completion.chunk", omit_defaults=True):
+    id: str
+    created: int
+    model: str
+    choices: list[ChunkChoice]
+    usage: Usage | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+class ChatReply(OpenAIReply):
+    def __init__(self, frontend: Frontend, request: ChatRequest) -> None:
+        try:
+            choices = request.choices(frontend)
+        except RequestError as error:
+            if error.field != "max_tokens" or request.max_completion_tokens is None:
+                raise
+            raise RequestError(str(error).replace("max_", "max_completion_", 1), "max_completion_tokens") from None
+        super().__init__(choices, request, "chatcmpl-")
+        self._tokenizer = frontend.tokenizer
+        self._with_logprobs = request.logprobs
+        self._prompt_ids = choices[0].request.prompt if request.return_token_ids else None
+        self._blocks = [Blocks() for _ in choices]
+        self._calls = [0] * len(choices)
+
+    def whole(self, results: Sequence[Delta]) -> ChatCompletion:
+        choices = [
+            ChatChoice(result.index, _message(gather(result.parts)), *self._details(result)) for result in results
+        ]
+        usage = self.usage(sum(len(result.tokens) for result in results))
+        return ChatCompletion(self.id, self.created, self.model, choices, usage, self._prompt_ids)
+
+    def events(self, delta: Delta) -> bytes:
+        self.streamed_tokens += len(delta.tokens)
+        index, prompt_ids = delta.index, None
+        change: dict[str, Any] = {}
+        if not self.started[index]:  # the role comes with the first token, which is what benchmarks time
+            self.started[index] = True
+            change, prompt_ids = {"role": "assistant", "content": ""}, self._prompt_ids
+        for step, block, text in self._blocks[index].add(delta.parts):
+            if block.kind == "call" and step != "close":
+                self._add_to_call(change.setdefault("tool_calls", []), index, step, block, text)
+            elif text and block.kind == "content":
+                change["content"] = change.get("content", "") + text
+            elif text:
+                change["reasoning"] = change["reasoning_content"] = change.get("reasoning", "") + text
+        if not (change or delta.finish_reason or self._with_logprobs or self.return_token_ids):
+            return b""
+        choice = ChunkChoice(index, change, *self._details(delta))
+        return event(ChatChunk(self.id, self.created, self.model, [choice], self.running_usage(), prompt_ids))
+
+    def usage_chunk(self, usage: Usage) -> ChatChunk:
+        return ChatChunk(self.id, self.created, self.model, [], usage)
+
+    def _add_to_call(self, calls: list[dict[str, Any]], index: int, step: str, block: Block, text: str) -> None:
+        """A chunk holds at most one entry for each call."""
+        if step == "open":
+            function = {"name": block.name, "arguments": ""}
+            calls.append(
+                {"index": self._calls[index], "id": f"call_{block.id}", "type": "function", "function": function}
+            )
+            self._calls[index] += 1
+        elif calls:
+            calls[-1]["function"]["arguments"] += text
+        else:
+            calls.append({"index": self._calls[index] - 1, "function": {"arguments": text}})
+
+    def _details(self, delta: Delta) -> tuple[ChatLogprobs | None, str | None, str | int | None, list[int] | None]:
+        """What a choice holds after its message, whether streamed or not."""
+        return (
+            self._logprobs(delta) if self._with_logprobs else None,
+            delta.finish_reason,
+            self.choices[delta.index].stop_reason if delta.finish_reason else None,
+            delta.tokens if self.return_token_ids else None,
+        )
+
+    def _logprobs(self, delta: Delta) -> ChatLogprobs:
+        def entry(token: int, value: float) -> tuple[str, float, list[int]]:
+            return self._tokenizer.token_text(token), finite(value), list(self._tokenizer.token_bytes(token))
+
+        content = []
+        for token, logprob in zip(delta.tokens, delta.logprobs, strict=True):
+            top = [TopLogprob(*entry(*pair)) for pair in zip(logprob.top_ids, logprob.top_values, strict=True)]
+            content.append(TokenLogprob(*entry(token, logprob.value), top))
+        return ChatLogprobs(content)
+
+
+def _message(blocks: list[Block]) -> AssistantMessage:
+    calls = [MadeCall(f"call_{b.id}", CalledFunction(b.name, b.text)) for b in blocks if b.kind == "call"]
+    content, reasoning = text_of(blocks, "content"), text_of(blocks, "reasoning") or None
+    return AssistantMessage(content or (None if calls else ""), reasoning, reasoning, calls)
+
+
+ENDPOINTS = (Endpoint("/v1/chat/completions", "Reply to a conversation", ChatRequest, ChatCompletion, ChatReply),)

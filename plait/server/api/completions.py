@@ -1,0 +1,140 @@
+"""`POST /v1/completions`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, cast
+
+from msgspec import Struct
+from pydantic import Field, ValidatorFunctionWrapHandler, field_validator
+
+from plait.scheduler.messages import Logprob
+from plait.server import limits
+from plait.server.api.endpoint import Endpoint
+from plait.server.api.openai import OpenAIReply, OpenAIRequest, Usage, finite
+from plait.server.api.reply import event
+from plait.server.choice import Delta
+from plait.server.frontend import Frontend
+from plait.server.params import Count, TokenIds, TopLogprobs
+from plait.server.schema import invalid
+
+_FAIL_FAST = Field(fail_fast=True)
+
+
+class CompletionRequest(OpenAIRequest):
+    prompt: str | TokenIds | Annotated[list[str], _FAIL_FAST] | Annotated[list[TokenIds], _FAIL_FAST]
+    max_tokens: Count | None = 16
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    add_special_tokens: bool = True
+
+    @field_validator("prompt", mode="wrap")
+    @classmethod
+    def _one_message(cls, prompt: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(prompt)
+        except ValueError:
+            raise ValueError("should be a string, a list of token ids, or a list of either") from None
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else logprobs
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return cast(list[str | list[int]], [self.prompt] if single else self.prompt)
+
+
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Struct, omit_defaults=True):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: str | None
+    stop_reason: str | int | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+class Completion(Struct, tag_field="object", tag="text_completion", omit_defaults=True):
+    id: str
+    created: int
+    model: str
+    choices: list[CompletionChoice]
+    usage: Usage | None = None
+
+
+class CompletionReply(OpenAIReply):
+    def __init__(self, frontend: Frontend, request: CompletionRequest) -> None:
+        given = request.prompts
+        if len(given) * request.n > limits.SEQUENCES:
+            raise invalid("prompt", f"{len(given)} prompts times n is over the limit of {limits.SEQUENCES} sequences")
+        grammar = request.answer_grammar(frontend)
+        prompts = [frontend.prompt(prompt, grammar, request.add_special_tokens) for prompt in given]
+        scores = request.logprobs if request.echo else None
+        choices = frontend.choices(prompts, request, logprobs=request.logprobs, prompt_logprobs=scores)
+        super().__init__(choices, request, "cmpl-")
+        self._tokenizer = frontend.tokenizer
+        self._with_logprobs = request.logprobs is not None
+        self._echoes = [p if isinstance(p, str) else self._tokenizer.decode(p) for p in given if request.echo]
+        self._offsets = [0] * len(choices)
+
+    def whole(self, results: Sequence[Delta]) -> Completion:
+        usage = self.usage(sum(len(result.tokens) for result in results))
+        return Completion(self.id, self.created, self.model, [self._choice(result) for result in results], usage)
+
+    def events(self, delta: Delta) -> bytes:
+        self.streamed_tokens += len(delta.tokens)
+        choice = self._choice(delta)
+        if not (choice.text or choice.finish_reason or choice.logprobs or choice.token_ids):
+            return b""
+        return event(Completion(self.id, self.created, self.model, [choice], self.running_usage()))
+
+    def usage_chunk(self, usage: Usage) -> Completion:
+        return Completion(self.id, self.created, self.model, [], usage)
+
+    def _choice(self, delta: Delta) -> CompletionChoice:
+        index, source = delta.index, self.choices[delta.index]
+        choice = CompletionChoice(index, delta.text, None, delta.finish_reason)
+        tokens: Sequence[int] = delta.tokens
+        logprobs: Sequence[Logprob | None] = delta.logprobs
+        if not self.started[index]:
+            self.started[index] = True
+            choice.prompt_token_ids = source.request.prompt if self.return_token_ids else None
+            if self._echoes:
+                choice.text = self._echoes[index // self.n] + delta.text
+                tokens = [*source.request.prompt, *tokens]
+                logprobs = [None, *(source.prompt_logprobs or ()), *logprobs]
+        if self._with_logprobs:
+            choice.logprobs = self._logprobs(index, tokens, logprobs)
+        if self.return_token_ids:
+            choice.token_ids = delta.tokens
+        if delta.finish_reason:
+            choice.stop_reason = source.stop_reason
+        return choice
+
+    def _logprobs(self, index: int, tokens: Sequence[int], logprobs: Sequence[Logprob | None]) -> CompletionLogprobs:
+        name_of = self._tokenizer.token_text
+        result = CompletionLogprobs([], [], [], [])
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            name, top = name_of(token), None
+            if logprob is not None:
+                ranked = [*zip(map(name_of, logprob.top_ids), logprob.top_values, strict=True), (name, logprob.value)]
+                top = {}
+                for text, value in ranked:  # if two tokens share a name, the likelier keeps it
+                    top.setdefault(text, finite(value))
+            result.tokens.append(name)
+            result.token_logprobs.append(None if logprob is None else finite(logprob.value))
+            result.top_logprobs.append(top)
+            result.text_offset.append(self._offsets[index])
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token))
+        return result
+
+
+ENDPOINTS = (Endpoint("/v1/completions", "Continue a text", CompletionRequest, Completion, CompletionReply),)

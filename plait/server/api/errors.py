@@ -1,0 +1,49 @@
+"""Errors in the shape that each API's clients read."""
+
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+from starlette.responses import Response
+
+_ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+
+
+class ErrorDetail(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(Struct):
+    error: ErrorDetail
+
+
+class AnthropicErrorBody(Struct, tag="error"):
+    error: ErrorDetail
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        field: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.message, self.field, self.code, self.headers = status, message, field, code, headers
+
+    def for_openai(self) -> ErrorBody:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return ErrorBody(ErrorDetail(self.message, kind, self.field, self.code))
+
+    def for_anthropic(self) -> AnthropicErrorBody:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        return AnthropicErrorBody(ErrorDetail(self.message, kind, self.field, self.code))
+
+    def response(self, path: str) -> Response:
+        body = self.for_anthropic() if "/v1/messages" in path else self.for_openai()
+        return Response(msgspec.json.encode(body), self.status, self.headers, "application/json")

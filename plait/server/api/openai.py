@@ -1,0 +1,140 @@
+"""What OpenAI's two completion APIs share."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+from msgspec import Struct
+from pydantic import Field, model_validator
+
+from plait.errors import RequestError
+from plait.server.api.endpoint import ModelRequest
+from plait.server.api.errors import ApiError
+from plait.server.api.reply import Reply, event
+from plait.server.choice import Choice
+from plait.server.frontend import Frontend
+from plait.server.params import SamplingFields, StructuredOutputs
+from plait.server.schema import Schema
+
+# Fields of OpenAI, vLLM, SGLang and llama.cpp that plait lacks, each with the values at which it does nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("audio", "web_search_options", "function_call", "chat_template", "lora_path"), ()),
+    **dict.fromkeys(("prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"), ()),
+    **dict.fromkeys(("json_schema", "regex", "ebnf", "stop_regex", "custom_logit_processor"), ()),
+    **dict.fromkeys(("max_new_tokens", "min_new_tokens", "n_predict", "reasoning_budget", "repetition_detection"), ()),
+    **dict.fromkeys(("functions", "bad_words", "logits_processors", "logprob_token_ids"), ([],)),
+    **dict.fromkeys(("reasoning", "thinking", "vllm_xargs"), ({},)),
+    **dict.fromkeys(("use_beam_search", "no_stop_trim", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("length_penalty", "typical_p", "tfs_z", "repeat_penalty"), (1,)),
+    **dict.fromkeys(("top_a", "mirostat", "dry_multiplier", "xtc_probability", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("suffix", "grammar"), ("",)),
+    "include_reasoning": (True,),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+}
+
+
+class JsonSchemaFormat(Schema):
+    name: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise RequestError("is required", "json_schema")
+        return self
+
+    @property
+    def constraint(self) -> StructuredOutputs | None:
+        if self.type == "json_schema" and self.json_schema:
+            return StructuredOutputs.parse({"json": self.json_schema.schema_})
+        return StructuredOutputs.parse({"json_object": True}) if self.type == "json_object" else None
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class OpenAIRequest(ModelRequest, SamplingFields):
+    unsupported = UNSUPPORTED
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    best_of: int | None = Field(None, description="Must equal n.")
+    return_token_ids: bool = False
+
+    @model_validator(mode="after")
+    def _compatible(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            raise RequestError("is supported only when it equals n", "best_of")
+        if self.structured_outputs and self.response_format and self.response_format.type != "text":
+            raise RequestError("cannot be combined with response_format", "structured_outputs")
+        return self
+
+    def answer_grammar(self, frontend: Frontend) -> str | None:
+        if self.structured_outputs or not self.response_format:
+            return frontend.grammars.for_answer(self.structured_outputs, "structured_outputs")
+        return frontend.grammars.for_answer(self.response_format.constraint, "response_format")
+
+
+class PromptDetails(Struct):
+    cached_tokens: int
+
+
+class CompletionDetails(Struct):
+    reasoning_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
+
+
+class OpenAIReply(Reply):
+    def __init__(self, choices: Sequence[Choice], request: OpenAIRequest, id_prefix: str) -> None:
+        super().__init__(choices, request.model, request.stream, id_prefix)
+        options = request.stream_options or StreamOptions()
+        self.n = request.n
+        self._final_usage = options.include_usage
+        self._running_usage = options.include_usage and options.continuous_usage_stats
+        self.return_token_ids = request.return_token_ids
+        self.started = [False] * len(choices)
+        self.streamed_tokens = 0
+
+    def usage(self, generated: int) -> Usage:
+        """A prompt counts once, however many choices it has."""
+        firsts = self.choices[:: self.n]
+        prompt = sum(len(choice.request.prompt) for choice in firsts)
+        cached = PromptDetails(sum(choice.cached_tokens for choice in firsts))
+        reasoning = CompletionDetails(min(generated, sum(choice.reasoning_tokens for choice in self.choices)))
+        return Usage(prompt, generated, prompt + generated, cached, reasoning)
+
+    def running_usage(self) -> Usage | None:
+        return self.usage(self.streamed_tokens) if self._running_usage else None
+
+    @abstractmethod
+    def usage_chunk(self, usage: Usage) -> Struct:
+        """A chunk with no choices."""
+
+    def closing_events(self) -> bytes:
+        usage = event(self.usage_chunk(self.usage(self.streamed_tokens))) if self._final_usage else b""
+        return usage + b"data: [DONE]\n\n"
+
+    def error_events(self, error: ApiError) -> bytes:
+        return event(error.for_openai()) + b"data: [DONE]\n\n"
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity."""
+    return logprob if logprob > -9999.0 else -9999.0

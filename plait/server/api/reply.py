@@ -1,0 +1,107 @@
+"""Running a request's choices and sending the result, whole or as server-sent events."""
+
+import asyncio
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from plait.server.api.errors import ApiError
+from plait.server.choice import Choice, Delta
+from plait.server.dispatcher import Dispatcher, Generation, GenerationError
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def event(data: Any) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(data)
+
+
+def named_event(name: str, **fields: Any) -> bytes:
+    return b"event: %b\n%b" % (name.encode(), event({"type": name, **fields}))
+
+
+class Reply(ABC):
+    """One API's way of writing a request's result."""
+
+    def __init__(self, choices: Sequence[Choice], model: str, stream: bool, id_prefix: str) -> None:
+        self.choices = choices
+        self.model = model
+        self.stream = stream
+        self.id = id_prefix + secrets.token_hex(12)
+        self.created = int(time.time())
+
+    @abstractmethod
+    def whole(self, results: Sequence[Delta]) -> msgspec.Struct:
+        """The unstreamed reply, from one joined delta for each choice."""
+
+    @abstractmethod
+    def events(self, delta: Delta) -> bytes: ...
+
+    @abstractmethod
+    def closing_events(self) -> bytes: ...
+
+    @abstractmethod
+    def error_events(self, error: ApiError) -> bytes: ...
+
+
+class ReplyResponse(Response):
+    """The request is in the engine only while this runs, so a client that leaves frees its memory at once."""
+
+    def __init__(self, reply: Reply, dispatcher: Dispatcher, arrived: float) -> None:
+        super().__init__()
+        self._reply, self._dispatcher, self._arrived = reply, dispatcher, arrived
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._dispatcher.generate(self._reply.choices, self._arrived) as generation:
+            watcher = asyncio.create_task(_abandon_on_disconnect(receive, generation))
+            try:
+                if self._reply.stream:
+                    return await self._stream(generation, send)
+                response = await self._whole(generation, scope["path"])
+            finally:
+                watcher.cancel()
+        return await response(scope, receive, send)
+
+    async def _stream(self, generation: Generation, send: Send) -> None:
+        reply = self._reply
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            while deltas := await generation.get():
+                if body := b"".join(map(reply.events, deltas)):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            last = b"" if generation.abandoned else reply.closing_events()
+        except GenerationError as error:
+            last = reply.error_events(self._as_api_error(error))
+        await send({"type": "http.response.body", "body": last})
+
+    async def _whole(self, generation: Generation, path: str) -> Response:
+        gathered: list[list[Delta]] = [[] for _ in self._reply.choices]
+        try:
+            while deltas := await generation.get():
+                for delta in deltas:
+                    gathered[delta.index].append(delta)
+        except GenerationError as error:
+            return self._as_api_error(error).response(path)
+        if generation.abandoned:
+            return Response(status_code=499)
+        whole = await asyncio.to_thread(lambda: self._reply.whole([Delta.join(deltas) for deltas in gathered]))
+        return Response(msgspec.json.encode(whole), media_type="application/json")
+
+    def _as_api_error(self, error: GenerationError) -> ApiError:
+        return ApiError(503 if self._dispatcher.failure else 500, str(error))
+
+
+async def _abandon_on_disconnect(receive: Receive, generation: Generation) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    generation.abandon()

@@ -1,0 +1,42 @@
+"""`plait.create_app`: the server as an ASGI app."""
+
+import dataclasses
+import os
+from typing import Any
+
+from fastapi import FastAPI
+
+from plait.errors import PlaitError
+from plait.options import EngineOptions
+from plait.server.api.auth import RequireKey
+from plait.server.api.routes import add_routes
+from plait.server.service import ServerOptions, Service
+
+
+def create_app(model: str | os.PathLike[str], **options: Any) -> FastAPI:
+    """The app that `plait serve` runs. `options` are that command's flags, with underscores, except host and port.
+
+    The engine starts and stops with the app's lifespan. An app mounted in another gets no lifespan of its own, so
+    enter `app.router.lifespan_context(app)` in the outer one's.
+    """
+    names = [field.name for field in dataclasses.fields(ServerOptions)]
+    server = ServerOptions(**{name: options.pop(name) for name in names if name in options})
+    return build_app(EngineOptions(os.fspath(model), **options), server)
+
+
+def build_app(options: EngineOptions, server: ServerOptions) -> FastAPI:
+    service = Service(options, server)
+    app = FastAPI(
+        title="plait",
+        summary="An inference server for hybrid language models. In a request, null means the default.",
+        version="1",
+        redoc_url=None,
+        lifespan=lambda _: service.running(),
+    )
+    app.state.service = service
+    add_routes(app, keyed=server.api_key is not None)
+    if server.api_key is not None:
+        if not server.api_key.strip():
+            raise PlaitError("--api-key is empty")
+        app.add_middleware(RequireKey, key=server.api_key.strip())
+    return app

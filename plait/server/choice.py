@@ -1,0 +1,104 @@
+"""One choice of a request, on the text side: turns the engine's outputs into text, and decides where it stops."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from msgspec import Struct
+
+from plait.scheduler.messages import Logprob, NewRequest, Output
+from plait.server.detokenizer import Detokenizer, StopStrings
+from plait.server.params import SamplingFields
+from plait.server.parsing.cursor import Part
+from plait.server.parsing.parser import OutputParser
+
+
+class Delta(Struct, gc=False):
+    """What a choice gained in one step, or in all of them."""
+
+    index: int
+    tokens: list[int]
+    text: str
+    parts: Sequence[Part]  # the text again, parsed; only in a chat
+    logprobs: Sequence[Logprob]
+    finish_reason: str | None  # "stop", "length" or "tool_calls"
+
+    @classmethod
+    def join(cls, deltas: Sequence[Self]) -> Self:
+        return cls(
+            deltas[0].index,
+            [token for delta in deltas for token in delta.tokens],
+            "".join(delta.text for delta in deltas),
+            [part for delta in deltas for part in delta.parts],
+            [logprob for delta in deltas for logprob in delta.logprobs],
+            deltas[-1].finish_reason,
+        )
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        request: NewRequest,
+        params: SamplingFields,
+        detokenizer: Detokenizer,
+        parser: OutputParser | None,
+    ) -> None:
+        self.index = index
+        self.request = request
+        self.generated = 0
+        self.reasoning_tokens = 0
+        self.cached_tokens = 0
+        self.prompt_logprobs: list[Logprob] | None = None
+        self.stop_reason: str | int | None = None  # the stop string, or one of the request's own stop ids
+        self._params = params
+        self._detokenizer = detokenizer
+        self._parser = parser
+        stops = params.stop_strings
+        self._stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
+
+    def advance(self, output: Output) -> Delta:
+        """If the delta finishes and the output did not, the caller aborts the request."""
+        if not self.generated:
+            self.cached_tokens = min(output.cached_tokens, len(self.request.prompt))
+            self.prompt_logprobs = output.prompt_logprobs
+        stops, parser = self._stops, self._parser
+        finish: str | None = output.finish_reason
+        text, count = "", 0
+        parts: list[Part] = []
+        for token in output.tokens:
+            count += 1
+            if finish == "stop" and count == len(output.tokens):
+                self.stop_reason = token if token in self._params.stop_token_ids else None
+                if not self._params.include_stop_str_in_output:
+                    break
+            piece = self._detokenizer.add(token)
+            if stops:
+                piece = stops.add(piece, armed=self.generated + count > self._params.min_tokens)
+            text += piece
+            if parser:
+                self.reasoning_tokens += parser.in_reasoning
+                parts += parser.feed(piece)
+            if (stops and stops.matched) or (parser and parser.done):
+                finish = "stop"
+                break
+        self.generated += count
+        if finish:
+            rest = self._rest()
+            text += rest
+            if stops and stops.matched:
+                finish, self.stop_reason = "stop", stops.matched
+            if parser:
+                parts += parser.feed(rest, last=True)
+                finish = "tool_calls" if finish == "stop" and parser.calls else finish
+        logprobs = output.logprobs[:count] if output.logprobs else ()
+        return Delta(self.index, output.tokens[:count], text, parts, logprobs, finish)
+
+    def _rest(self) -> str:
+        """Text that was held back, and is due now that no more will come."""
+        if self._stops is None:
+            return self._detokenizer.flush()
+        if self._stops.matched:
+            return ""
+        return (
+            self._stops.add(self._detokenizer.flush(), self.generated > self._params.min_tokens) + self._stops.flush()
+        )

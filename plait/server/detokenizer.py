@@ -1,0 +1,76 @@
+"""Tokens to text as they come, holding back parts of characters and whatever may be the start of a stop string."""
+
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from plait.server.tokenizer import Tokenizer
+
+
+def undecided_from(text: str, markers: Sequence[str]) -> int:
+    """Where the longest end of `text` that could still grow into one of `markers` starts."""
+    earliest = len(text)
+    for marker in markers:
+        start = text.find(marker[0], max(0, len(text) - len(marker) + 1), earliest)
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1, earliest)
+        if start >= 0:
+            earliest = start
+    return earliest
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, context: list[int], hidden: frozenset[int]) -> None:
+        """`context` is the end of the text being continued, which decides whether a first word keeps its space."""
+        self._tokenizer = tokenizer
+        self._backend = tokenizer.backend
+        self._hidden = hidden
+        whole = not tokenizer.decode(context).endswith("\ufffd")  # or else the stream would emit the context too
+        self._stream = DecodeStream(context if whole else [], skip_special_tokens=False)
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        if token in self._hidden:
+            return ""
+        try:
+            text = self._stream.step(self._backend, token)
+        except Exception:  # with byte fallback, a stray byte changes how the bytes before it decode
+            self._stream = DecodeStream(skip_special_tokens=False)
+            self._pending.append(token)
+            return self.flush()
+        if text is None:
+            self._pending.append(token)
+            return ""
+        self._pending.clear()
+        return text
+
+    def flush(self) -> str:
+        """What is still held, with U+FFFD for a character that never completed."""
+        pending, self._pending = self._pending, []
+        return b"".join(map(self._tokenizer.token_bytes, pending)).decode(errors="replace")
+
+
+class StopStrings:
+    """Passes text on up to the stop string that completes first."""
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self._stops = stops
+        self._include = include
+        self._held = ""
+        self.matched: str | None = None
+
+    def add(self, text: str, armed: bool) -> str:
+        """A stop string that completes while not `armed` is ordinary text."""
+        seen, text = len(self._held), self._held + text
+        starts = [(text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops if armed]
+        if matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
+            end, start, self.matched = min(matches)
+            self._held = ""
+            return text[: end if self._include else start]
+        split = undecided_from(text, self._stops)
+        self._held = text[split:]
+        return text[:split]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

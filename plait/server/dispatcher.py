@@ -1,0 +1,166 @@
+"""Hands requests to the engine, and each step's outputs back to the requests that wait for them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from plait.errors import PlaitError
+from plait.scheduler.messages import Abort, Failed, Output, StepOutput
+from plait.server.choice import Choice, Delta
+from plait.server.client import EngineClient
+from plait.server.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class GenerationError(PlaitError):
+    """A request that was accepted and could not be finished."""
+
+
+class Generation:
+    """The deltas of one HTTP request's choices. They gather while its reader is busy, so none holds up the others."""
+
+    def __init__(self, choices: int) -> None:
+        self.unfinished = choices
+        self.abandoned = False
+        self._deltas: list[Delta] = []
+        self._error: str | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, delta: Delta) -> None:
+        self._deltas.append(delta)
+        self.unfinished -= delta.finish_reason is not None
+        self._wake()
+
+    def fail(self, reason: str) -> None:
+        self._error = reason
+        self._wake()
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        self._wake()
+
+    async def get(self) -> list[Delta]:
+        """All that have come, or none once the request is finished or abandoned."""
+        while not self._deltas and self.unfinished and not self.abandoned:
+            if self._error:
+                raise GenerationError(self._error)
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+@dataclass(slots=True)
+class _Flight:
+    choice: Choice
+    generation: Generation
+    arrived: float
+    sent: float
+    first: float = 0.0  # when its first output came
+    latest: float = 0.0
+
+
+class Dispatcher:
+    def __init__(self, client: EngineClient, metrics: Metrics) -> None:
+        self._client = client
+        self._metrics = metrics
+        self._flights: dict[int, _Flight] = {}
+        self.failure: str | None = None
+
+    @contextmanager
+    def generate(self, choices: Sequence[Choice], arrived: float) -> Iterator[Generation]:
+        """Whatever is unfinished on leaving is aborted."""
+        generation = Generation(len(choices))
+        if self.failure:
+            generation.fail(self.failure)
+        else:
+            now = time.monotonic()
+            self._client.send([choice.request for choice in choices])
+            self._flights.update((choice.request.id, _Flight(choice, generation, arrived, now)) for choice in choices)
+        try:
+            yield generation
+        finally:
+            if aborts := [Abort(c.request.id) for c in choices if self._flights.pop(c.request.id, None)]:
+                self._metrics.finished["abort"] += len(aborts)
+                self._client.send(aborts)
+
+    async def run(self) -> None:
+        """Until the engine fails or this is cancelled. Either way, every request in flight then fails."""
+        reason = "the server is shutting down"
+        try:
+            while True:
+                for message in await self._client.receive():
+                    if isinstance(message, Failed):
+                        reason = message.reason
+                        log.error("No more requests can be served: %s", reason)
+                        return
+                    assert isinstance(message, StepOutput)
+                    self._deliver(message)
+        except Exception:
+            reason = "the engine's output could not be read"
+            log.exception("No more requests can be served: %s", reason)
+        finally:
+            self.failure = reason
+            while self._flights:
+                self._fail(next(iter(self._flights)), reason)
+
+    def _deliver(self, step: StepOutput) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        metrics.stats = step.stats
+        aborts = []
+        for output in step.outputs:
+            if (flight := self._flights.get(output.id)) is None:
+                continue  # its abort is on the way
+            if output.finish_reason == "error":
+                self._fail(output.id, output.error or "the engine could not run this request")
+                continue
+            try:
+                delta = flight.choice.advance(output)
+            except Exception:  # only this request need suffer
+                log.exception("A request's output could not be decoded")
+                self._fail(output.id, "the output could not be decoded")
+                aborts.append(Abort(output.id))
+                continue
+            flight.generation.put(delta)
+            metrics.generation_tokens += len(delta.tokens)
+            if flight.first:
+                metrics.between_tokens.observe(now - flight.latest)
+            else:
+                self._record_start(flight, output, now)
+            flight.latest = now
+            if delta.finish_reason:
+                self._record_end(self._flights.pop(output.id), delta.finish_reason)
+                if not output.finish_reason:
+                    aborts.append(Abort(output.id))
+        if aborts:
+            self._client.send(aborts)
+
+    def _fail(self, request_id: int, reason: str) -> None:
+        self._flights.pop(request_id).generation.fail(reason)
+        self._metrics.finished["error"] += 1
+
+    def _record_start(self, flight: _Flight, output: Output, now: float) -> None:
+        metrics = self._metrics
+        flight.first = now
+        metrics.prompt_tokens += len(flight.choice.request.prompt)
+        metrics.first_token.observe(now - flight.arrived)
+        metrics.queued.observe(output.queue_time)
+        metrics.prefill.observe(now - flight.sent - output.queue_time)
+
+    def _record_end(self, flight: _Flight, finish_reason: str) -> None:
+        metrics, choice = self._metrics, flight.choice
+        metrics.finished["length" if finish_reason == "length" else "stop"] += 1
+        metrics.end_to_end.observe(flight.latest - flight.arrived)
+        metrics.decode.observe(flight.latest - flight.first)
+        metrics.prompt_length.observe(len(choice.request.prompt))
+        metrics.output_length.observe(choice.generated)
+        if choice.generated > 1:
+            metrics.per_token.observe((flight.latest - flight.first) / (choice.generated - 1))

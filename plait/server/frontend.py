@@ -1,0 +1,214 @@
+"""From text to validated engine requests. The HTTP routes and `plait.LLM` both come through here.
+
+Its methods may take a while on a large request, and are safe to call from several threads.
+"""
+
+import itertools
+import secrets
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from msgspec import structs
+from tokenizers import Encoding
+
+from plait.errors import PlaitError, RequestError
+from plait.model.source import ModelSource
+from plait.options import EngineOptions
+from plait.scheduler.messages import NewRequest, Reasoning, Sampling
+from plait.server.chat import RenderedChat, render_chat
+from plait.server.choice import Choice
+from plait.server.conversation import Conversation
+from plait.server.detokenizer import Detokenizer
+from plait.server.grammar import Grammars
+from plait.server.params import SamplingFields, SamplingParams
+from plait.server.parsing.parser import END_THINK, THINK, OutputParser, Syntax
+from plait.server.schema import invalid
+from plait.server.template import ChatTemplate, read_template
+from plait.server.tokenizer import Tokenizer
+
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_GREEDY_BELOW = 1e-5
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps the choices of neighbouring seeds apart
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    field: str  # where it came from, for errors
+    grammar: str | None = None
+    revisits: tuple[int, ...] = ()
+    syntax: Syntax | None = None  # of a chat's reply
+    thinking_budget: int | None = None
+
+
+class Frontend:
+    def __init__(self, options: EngineOptions, source: ModelSource, chat_template: str | None) -> None:
+        if source.folder is not None and (source.folder / "tokenizer.json").is_file():
+            self.tokenizer = Tokenizer.load(source.folder)
+        elif options.load_format == "dummy":
+            self.tokenizer = Tokenizer.generate(source.vocab_size)
+        else:
+            raise PlaitError(f"{options.model} has no tokenizer.json")
+        given = read_template(chat_template) if chat_template else self.tokenizer.chat_template
+        sources = (
+            {entry["name"]: entry["template"] for entry in given} if isinstance(given, list) else {"default": given}
+        )
+        named_tokens = self.tokenizer.named_tokens
+        self.templates = {name: ChatTemplate(text, named_tokens) for name, text in sources.items() if text}
+        self.grammars = Grammars(self.tokenizer)
+        self.vocab_size = source.vocab_size
+        self.max_model_len = source.max_position_embeddings  # until the engine has said what fits
+        eos = {*source.eos_token_ids, self.tokenizer.eos_id}
+        self._eos_ids = {token for token in eos if token is not None and 0 <= token < self.vocab_size}
+        config = source.generation_config
+        try:
+            self._defaults = SamplingParams(
+                max_tokens=config.get("max_new_tokens"), **{name: config.get(name) for name in _NEUTRAL}
+            )
+        except RequestError as error:
+            raise PlaitError(f"generation_config.json: {error}") from None
+        self._ids = itertools.count()
+
+    def check_ids(self, ids: Collection[int], field: str) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self.vocab_size:
+                raise invalid(field, f"token id {token} is outside the vocabulary (0 to {self.vocab_size - 1})")
+
+    def encode(self, text: str, field: str, add_special_tokens: bool, limit: int | None = None) -> Encoding:
+        """A text far past `limit`, which is the context unless given, is refused without being read to its end."""
+        if self.tokenizer.exceeds(text, limit or self.max_model_len):
+            what = f"the limit of {limit}" if limit else f"the maximum context length of {self.max_model_len}"
+            raise invalid(field, f"is longer than {what} tokens")
+        try:
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        except (TypeError, UnicodeError):
+            raise invalid(field, "is not valid Unicode: it holds half of a surrogate pair") from None
+
+    def prompt(self, prompt: str | list[int], grammar: str | None, add_special_tokens: bool = True) -> Prompt:
+        tokens = self.encode(prompt, "prompt", add_special_tokens).ids if isinstance(prompt, str) else prompt
+        return Prompt(tokens, "prompt", grammar)
+
+    def render(self, chat: Conversation) -> RenderedChat:
+        template = (self.templates.get("tool_use") if chat.tools else None) or self.templates.get("default")
+        if template is None:
+            raise invalid("messages", "this model has no chat template; use completions, or give --chat-template")
+        return render_chat(template, chat)
+
+    def chat_prompt(self, chat: Conversation, answer_grammar: str | None) -> Prompt:
+        rendered = self.render(chat)
+        encoding = self.encode(rendered.text, "messages", chat.add_special_tokens)
+
+        def end_of(token: int) -> int:
+            return (encoding.token_to_chars(token) or (0, 0))[1]
+
+        revisits = {bisect_right(range(len(encoding)), place, key=end_of) for place in rendered.revisits}
+        grammar = self.grammars.for_chat(chat, rendered.form, answer_grammar)
+        exact = answer_grammar is not None or chat.must_call
+        functions = tuple(chat.callable_functions)
+        syntax = Syntax(rendered.reasoning, rendered.form, functions, chat.single_call, constrained=exact)
+        return Prompt(encoding.ids, "messages", grammar, tuple(sorted(revisits - {0})), syntax, rendered.budget)
+
+    def choices(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingFields,
+        *,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        clamp: bool = False,
+    ) -> list[Choice]:
+        """`n` for each prompt, in order. With `clamp`, a `max_tokens` that overruns the context is cut to fit."""
+        common = self._sampling(params, logprobs, prompt_logprobs)
+        choices: list[Choice] = []
+        for prompt in prompts:
+            self.check_ids(prompt.tokens, prompt.field)
+            max_tokens = self._max_tokens(prompt, params, clamp)
+            if prompt.grammar and (params.ignore_eos or params.min_tokens):
+                field = "ignore_eos" if params.ignore_eos else "min_tokens"
+                raise invalid(field, "cannot be combined with a grammar, which decides where the output ends")
+            reasoning = self._reasoning(prompt, params, max_tokens)
+            hidden = self._hidden_ids(prompt, params)
+            for number in range(params.n):
+                seed = secrets.randbits(63) if params.seed is None else (params.seed + number * _SEED_STRIDE) % 2**63
+                sampling = structs.replace(common, max_tokens=max_tokens, seed=seed)
+                request = NewRequest(
+                    next(self._ids),
+                    prompt.tokens,
+                    sampling,
+                    prompt.grammar,
+                    reasoning,
+                    prompt.revisits,
+                    params.cache_salt,
+                )
+                detokenizer = Detokenizer(self.tokenizer, [] if prompt.syntax else prompt.tokens[-4:], hidden)
+                parser = OutputParser(prompt.syntax) if prompt.syntax else None
+                choices.append(Choice(len(choices), request, params, detokenizer, parser))
+        return choices
+
+    def _sampling(self, params: SamplingFields, logprobs: int | None, prompt_logprobs: int | None) -> Sampling:
+        self.check_ids(params.logit_bias, "logit_bias")
+        self.check_ids(params.stop_token_ids, "stop_token_ids")
+        knobs = {
+            name: next(v for v in (getattr(params, name), getattr(self._defaults, name), neutral) if v is not None)
+            for name, neutral in _NEUTRAL.items()
+        }
+        if knobs["temperature"] < _GREEDY_BELOW or knobs["top_p"] < _GREEDY_BELOW:
+            knobs.update(temperature=0.0, top_p=1.0, top_k=0, min_p=0.0)
+        if not 0 < knobs["top_k"] < self.vocab_size:
+            knobs["top_k"] = 0
+        # A special token has no text for a stop string to match, so one named in `stop` stops by its id.
+        named = {self.tokenizer.added_ids.get(stop, -1) for stop in params.stop_strings} & self.tokenizer.special_ids
+        stop_ids = {*params.stop_token_ids, *named, *(() if params.ignore_eos else self._eos_ids)}
+        return Sampling(
+            max_tokens=0,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias={token: max(-100.0, min(100.0, bias)) for token, bias in params.logit_bias.items()},
+            min_tokens=params.min_tokens,
+            stop_token_ids=tuple(sorted(token for token in stop_ids if token < self.vocab_size)),
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+            **knobs,
+        )
+
+    def _max_tokens(self, prompt: Prompt, params: SamplingFields, clamp: bool) -> int:
+        length, wanted = len(prompt.tokens), params.max_tokens
+        room = self.max_model_len - length
+        context = f"the maximum context length is {self.max_model_len} tokens"
+        if not length:
+            raise invalid(prompt.field, "has no tokens")
+        if room < (0 if wanted == 0 else 1):
+            raise invalid(prompt.field, f"has {length} tokens, but {context}, output included")
+        if wanted is None:
+            wanted = min(room, self._defaults.max_tokens or room)
+        if wanted > room and not clamp:
+            raise invalid("max_tokens", f"{wanted} is too many after a prompt of {length} tokens: {context}")
+        if params.min_tokens > min(wanted, room):
+            raise invalid("min_tokens", f"is more than the {min(wanted, room)} tokens that may be generated")
+        return min(wanted, room)
+
+    def _reasoning(self, prompt: Prompt, params: SamplingFields, max_tokens: int) -> Reasoning | None:
+        budget = params.thinking_token_budget
+        if budget is not None and (prompt.syntax is None or prompt.syntax.reasoning == "possible"):
+            raise invalid("thinking_token_budget", f"needs a chat whose template opens the reasoning with {THINK}")
+        if prompt.syntax is None or prompt.syntax.reasoning != "open":
+            return None
+        if budget is None:
+            budget = prompt.thinking_budget
+            if prompt.syntax.constrained:  # an answer was promised, so the reasoning must leave room for it
+                most = max(0, max_tokens - max(256, max_tokens // 4))
+                budget = most if budget is None else min(budget, most)
+        if budget is None and prompt.grammar is None:
+            return None
+        return Reasoning(tuple(self.tokenizer.encode(END_THINK).ids), budget)
+
+    def _hidden_ids(self, prompt: Prompt, params: SamplingFields) -> frozenset[int]:
+        """Special tokens are left out of the text, except the tags that the parser reads."""
+        if not params.skip_special_tokens:
+            return frozenset()
+        if prompt.syntax is None:
+            return self.tokenizer.special_ids
+        form = prompt.syntax.form
+        tags = (THINK, END_THINK, *((form.opener, form.closer) if form else ()))
+        return self.tokenizer.special_ids - {self.tokenizer.added_ids.get(tag) for tag in tags}

@@ -1,0 +1,94 @@
+"""Grammars for structured output and for forced tool calls, checked here so that the engine meets only sound ones."""
+
+import json
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, regex_to_lark
+
+from plait.server import limits
+from plait.server.conversation import Conversation
+from plait.server.params import StructuredOutputs
+from plait.server.parsing.forms import CallForm
+from plait.server.parsing.lark import json_value, literal
+from plait.server.schema import invalid
+from plait.server.tokenizer import Tokenizer
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._added_ids = tokenizer.added_ids
+        self._vocabulary: LLTokenizer | None = None
+        self._obstacle = "the model has no tokenizer.json"
+        if not tokenizer.generated:
+            try:
+                self._vocabulary = LLTokenizer(tokenizer.backend.to_str(), eos_token=tokenizer.eos_id, slices=[])
+            except ValueError as error:
+                self._obstacle = f"llguidance cannot use the model's tokenizer ({error})"
+
+    def for_answer(self, wanted: StructuredOutputs | None, field: str) -> str | None:
+        if wanted is None:
+            return None
+        if len(wanted.model_dump_json()) > limits.GRAMMAR_CHARACTERS:
+            raise invalid(field, f"is longer than the limit of {limits.GRAMMAR_CHARACTERS} characters")
+        try:
+            lark = _lark(wanted)
+        except Exception as error:  # the GBNF converter raises nothing narrower
+            raise invalid(field, f"cannot be read: {error}") from None
+        return self._checked(field, [{"name": "answer", "lark_grammar": lark}])
+
+    def for_chat(self, chat: Conversation, form: CallForm | None, answer: str | None) -> str | None:
+        """A forced call; or the choice between calls and `answer`; or, with strict tools, free text and then calls."""
+        functions = chat.callable_functions
+        if not functions or not (chat.must_call or answer or any(function.strict for function in functions)):
+            return answer
+        assert form is not None
+        schemas = {f.name: f.parameters if f.strict or chat.must_call else None for f in functions}
+        if len(json.dumps(schemas)) > limits.GRAMMAR_CHARACTERS:
+            raise invalid("tools", f"their schemas are longer than the limit of {limits.GRAMMAR_CHARACTERS} characters")
+        opener, closer = self._tag(form.opener), self._tag(form.closer)
+        more = rf'("\n" {opener} body {closer})*' if form.repeats and not chat.single_call else ""
+        rules = [rf'calls: body {closer} {more} "\n"?', *form.rules(schemas, chat.single_call)]
+        others = []
+        if chat.must_call:
+            start = rf'"\n"? {opener} calls'
+        elif answer:
+            start = rf'"\n"? {opener} calls | @answer'
+            others = json.loads(answer)["grammars"]
+        elif form.opener in self._added_ids:
+            start = f"PROSE? ({opener} calls)?"
+            rules.append(f"PROSE: /(?s:.+)/ & ~/(?s:.*){form.opener}(?s:.*)/")
+        else:
+            start = "PROSE | lead calls"
+            rules += ["PROSE: /(?s:.*)/", f"lead[lazy]: PROSE {opener}"]
+        return self._checked("tools", [{"lark_grammar": "\n".join([f"start: {start}", *rules])}, *others])
+
+    def _tag(self, tag: str) -> str:
+        """To llguidance, an added token is never text."""
+        return f"<[{self._added_ids[tag]}]>" if tag in self._added_ids else literal(tag)
+
+    def _checked(self, field: str, grammars: list[dict[str, Any]]) -> str:
+        if self._vocabulary is None:
+            raise invalid(field, f"cannot be enforced: {self._obstacle}")
+        grammar = json.dumps({"grammars": grammars})
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()
+        if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+            raise invalid(field, f"cannot be enforced: {_gist(problem)}")
+        return grammar
+
+
+def _lark(wanted: StructuredOutputs) -> str:
+    if wanted.grammar is not None:
+        return gbnf_to_lark.any_to_lark(wanted.grammar)
+    if wanted.regex is not None:
+        return f"start: /{regex_to_lark(wanted.regex, 'dw')}/"
+    if wanted.choice is not None:
+        return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, wanted.choice))}"
+    schema = json.loads(wanted.json_) if isinstance(wanted.json_, str) else wanted.json_
+    return f"start: {json_value({'type': 'object'} if wanted.json_object else schema)}"
+
+
+def _gist(problem: str) -> str:
+    """llguidance's message without its listing of the grammar."""
+    lines = [line.strip() for line in problem.splitlines() if not line.lstrip(" 0123456789").startswith("|")]
+    return " ".join(lines)[:500]

@@ -1,0 +1,190 @@
+"""`plait.LLM`: offline batches, through the same engine and the same text side as the server."""
+
+import json
+import operator
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from plait.errors import PlaitError
+from plait.model.source import ModelSource
+from plait.options import EngineOptions
+from plait.scheduler.engine import Engine
+from plait.scheduler.messages import Logprob
+from plait.server.choice import Choice, Delta
+from plait.server.conversation import Conversation
+from plait.server.frontend import Frontend, Prompt
+from plait.server.params import SamplingParams
+from plait.server.parsing.blocks import gather, text_of
+from plait.server.schema import invalid
+
+PromptLike = str | Sequence[int] | Mapping[str, Any]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str  # in a chat, the answer without its reasoning and calls
+    token_ids: list[int]
+    finish_reason: str | None
+    stop_reason: str | int | None
+    logprobs: list[dict[int, float]] | None  # for each token: its own logprob, then the likeliest tokens', by id
+    reasoning: str | None
+    tool_calls: list[dict[str, Any]]  # in the form that a conversation's assistant message takes
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    prompt: str | None  # if it was given as text
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]  # n of them
+    prompt_logprobs: list[dict[int, float] | None] | None  # the first is None
+    num_cached_tokens: int
+
+
+class LLM:
+    """A model in this process. `options` are the engine flags of `plait serve`, with underscores."""
+
+    def __init__(self, model: str | os.PathLike[str], *, chat_template: str | None = None, **options: Any) -> None:
+        engine_options = EngineOptions(os.fspath(model), **options)
+        self._frontend = Frontend(engine_options, ModelSource.open(engine_options), chat_template)
+        self._engine = Engine(engine_options)
+        self._frontend.max_model_len = self._engine.ready.max_model_len
+
+    def generate(
+        self, prompts: PromptLike | Sequence[PromptLike], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continue one prompt or many. Each is a text, token ids, `{"prompt": …}` or `{"prompt_token_ids": …}`.
+
+        `sampling_params` is one for all, or one for each. Results come in the order of the prompts.
+        """
+        batch: Any = prompts if isinstance(prompts, str | Mapping) else list(prompts)
+        if not isinstance(batch, list) or (batch and isinstance(batch[0], Integral)):
+            batch = [batch]
+        given = [_text_or_tokens(prompt) for prompt in batch]
+        params = _for_each(sampling_params or SamplingParams(), len(given))
+        prepared = [
+            self._frontend.prompt(prompt, grammar)
+            for prompt, grammar in zip(given, self._grammars(params), strict=True)
+        ]
+        return self._run(prepared, [prompt if isinstance(prompt, str) else None for prompt in given], params, use_tqdm)
+
+    def chat(
+        self, messages: Sequence[Any], sampling_params: Params = None, *, use_tqdm: bool = True, **fields: Any
+    ) -> list[RequestOutput]:
+        """Reply to one conversation or many. Without `sampling_params`, a reply runs until the model ends it.
+
+        `fields` are those of a chat request that shape the prompt: `tools`, `chat_template_kwargs` and so on.
+        """
+        if unknown := sorted(fields.keys() - Conversation.model_fields.keys()):
+            raise invalid(unknown[0], "is not a field of a conversation; sampling goes in SamplingParams")
+        batch = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        params = _for_each(sampling_params or SamplingParams(max_tokens=None), len(batch))
+        prepared = [
+            self._frontend.chat_prompt(Conversation.parse({"messages": conversation, **fields}), grammar)
+            for conversation, grammar in zip(batch, self._grammars(params), strict=True)
+        ]
+        return self._run(prepared, [None] * len(batch), params, use_tqdm)
+
+    def _grammars(self, params: list[SamplingParams]) -> list[str | None]:
+        distinct = {id(each): each.structured_outputs for each in params}
+        made = {
+            key: self._frontend.grammars.for_answer(wanted, "structured_outputs") for key, wanted in distinct.items()
+        }
+        return [made[id(each)] for each in params]
+
+    def _run(
+        self, prompts: list[Prompt], texts: list[str | None], params: list[SamplingParams], show: bool
+    ) -> list[RequestOutput]:
+        groups = [
+            self._frontend.choices(
+                [prompt], each, logprobs=each.logprobs, prompt_logprobs=each.prompt_logprobs, clamp=True
+            )
+            for prompt, each in zip(prompts, params, strict=True)
+        ]
+        deltas = self._generate([choice for group in groups for choice in group], show)
+        results = []
+        for text, prompt, group in zip(texts, prompts, groups, strict=True):
+            first, scores = group[0], None
+            if first.request.sampling.prompt_logprobs is not None:
+                scores = [None, *_by_id(prompt.tokens[1:], first.prompt_logprobs or ())]
+            outputs = [_output(choice, Delta.join(deltas[choice]), prompt.syntax is not None) for choice in group]
+            results.append(RequestOutput(text, prompt.tokens, outputs, scores, first.cached_tokens))
+        return results
+
+    def _generate(self, choices: list[Choice], show: bool) -> dict[Choice, list[Delta]]:
+        engine = self._engine
+        running = {choice.request.id: choice for choice in choices}
+        deltas: dict[Choice, list[Delta]] = {choice: [] for choice in choices}
+        columns = (TextColumn("Generating"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        speed = TextColumn("{task.fields[speed]:,.0f} tokens/s")
+        try:
+            with Progress(*columns, speed, console=Console(stderr=True), disable=not show, refresh_per_second=4) as bar:
+                task, tokens, started = bar.add_task("", total=len(choices), speed=0), 0, time.monotonic()
+                for choice in choices:
+                    engine.submit(choice.request)
+                while engine.busy:
+                    for output in engine.step().outputs:
+                        if output.id not in running:
+                            continue
+                        if output.finish_reason == "error":
+                            raise PlaitError(output.error)
+                        choice = running[output.id]
+                        deltas[choice].append(delta := choice.advance(output))
+                        tokens += len(delta.tokens)
+                        if delta.finish_reason:
+                            engine.abort(running.pop(output.id).request.id)  # a stop string ends it only here
+                    bar.update(task, completed=len(choices) - len(running), speed=tokens / (time.monotonic() - started))
+        finally:
+            for request_id in running:  # after an error or Ctrl-C, so that the next call starts clean
+                engine.abort(request_id)
+        return deltas
+
+
+def _text_or_tokens(prompt: Any) -> str | list[int]:
+    if isinstance(prompt, Mapping):
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    try:
+        return prompt if isinstance(prompt, str) else [operator.index(token) for token in prompt]
+    except TypeError:
+        raise invalid("prompt", "should be a string or a sequence of token ids") from None
+
+
+def _for_each(params: SamplingParams | Sequence[SamplingParams], count: int) -> list[SamplingParams]:
+    each = [params] * count if isinstance(params, SamplingParams) else list(params)
+    if len(each) != count or not all(isinstance(one, SamplingParams) for one in each):
+        raise invalid("sampling_params", f"should be one SamplingParams, or one for each of the {count} prompts")
+    return each
+
+
+def _by_id(tokens: Sequence[int], logprobs: Sequence[Logprob]) -> list[dict[int, float]]:
+    return [
+        {token: logprob.value, **dict(zip(logprob.top_ids, logprob.top_values, strict=True))}
+        for token, logprob in zip(tokens, logprobs, strict=True)
+    ]
+
+
+def _output(choice: Choice, result: Delta, chat: bool) -> CompletionOutput:
+    blocks = gather(result.parts)
+    calls = [
+        {"id": f"call_{b.id}", "type": "function", "function": {"name": b.name, "arguments": json.loads(b.text)}}
+        for b in blocks
+        if b.kind == "call"
+    ]
+    return CompletionOutput(
+        index=result.index,
+        text=text_of(blocks, "content") if chat else result.text,
+        token_ids=result.tokens,
+        finish_reason=result.finish_reason,
+        stop_reason=choice.stop_reason,
+        logprobs=None if choice.request.sampling.logprobs is None else _by_id(result.tokens, result.logprobs),
+        reasoning=text_of(blocks, "reasoning") or None,
+        tool_calls=calls,
+    )

@@ -1,0 +1,103 @@
+"""The output parser: reasoning, then content with tool calls among it."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from plait.server.conversation import Function
+from plait.server.parsing.cursor import SPACE, Cursor, Malformed, Part, Reading
+from plait.server.parsing.forms import CallForm
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """What one request's output may hold."""
+
+    reasoning: Literal["open", "possible", "absent"] = "absent"  # open: the prompt has already begun it
+    form: CallForm | None = None
+    functions: tuple[Function, ...] = ()
+    single_call: bool = False
+    constrained: bool = False  # a grammar takes over exactly at the closing tag
+
+
+class OutputParser:
+    def __init__(self, syntax: Syntax) -> None:
+        self._syntax = syntax
+        self._schemas = {function.name: function.parameters for function in syntax.functions}
+        self._openers = (syntax.form.opener,) if syntax.form else ()
+        self._cursor = Cursor()
+        self._reading = self._output()
+        self._begun = False  # whether the call being read has been announced
+        self.calls = 0  # well-formed ones
+        self.in_reasoning = syntax.reasoning == "open"
+        self.done = False  # nothing more is wanted
+
+    def feed(self, text: str, *, last: bool = False) -> list[Part]:
+        cursor = self._cursor
+        cursor.unread += text
+        cursor.ended = last
+        next(self._reading, None)
+        parts, cursor.parts = cursor.parts, []
+        return parts
+
+    def _output(self) -> Reading[None]:
+        cursor, syntax = self._cursor, self._syntax
+        if syntax.reasoning == "possible" and not syntax.constrained:
+            yield from cursor.skip()
+            self.in_reasoning = bool((yield from cursor.accept(THINK)))
+            if self.in_reasoning:
+                yield from cursor.skip("\n")
+            else:
+                cursor.unread = cursor.taken() + cursor.unread
+        if self.in_reasoning:
+            yield from self._reasoning()
+        content = partial(cursor.emit, "content")
+        margin = SPACE if self._openers else ""
+        while not self.done and (yield from cursor.until(self._openers, content, margin)):
+            cursor.taken()
+            content((yield from self._calls()))
+
+    def _reasoning(self) -> Reading[None]:
+        cursor, syntax = self._cursor, self._syntax
+        reasoning = partial(cursor.emit, "reasoning")
+        markers = (END_THINK,) if syntax.constrained else (END_THINK, *self._openers)
+        while (marker := (yield from cursor.until(markers, reasoning, "\n"))) and marker != END_THINK:
+            cursor.taken()
+            rest = yield from self._calls()
+            if self._begun:
+                cursor.emit("content", rest)
+                break
+            reasoning(rest)  # it only mentioned the tag
+        self.in_reasoning = False
+        if marker == END_THINK:
+            yield from cursor.skip("\n")
+        if (yield from cursor.accept(END_THINK)) and not syntax.constrained:
+            yield from cursor.skip("\n")
+
+    def _calls(self) -> Reading[str]:
+        """Read from an opening tag to its closing tag. Returns any text that did not make a well-formed call."""
+        cursor, form = self._cursor, self._syntax.form
+        assert form is not None
+        self._begun = False
+        try:
+            yield from cursor.expect(form.opener)
+            more = True
+            while more:
+                more, last_piece = yield from form.read(cursor, self._schemas, self._announce, first=not self._begun)
+                cursor.emit("end", last_piece)
+                cursor.taken()
+                self.calls += 1
+                if self._syntax.single_call:
+                    self.done = True
+                    return ""
+        except Malformed:
+            return cursor.taken()
+        yield from cursor.skip()
+        return ""
+
+    def _announce(self, name: str) -> None:
+        self._begun = True
+        self.in_reasoning = False
+        self._cursor.emit("call", name)

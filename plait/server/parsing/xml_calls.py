@@ -1,0 +1,225 @@
+"""Tool calls in Nemotron 3's XML form. Its values are bare text, so the tool's schema gives them their types.
+
+<tool_call>
+<function=NAME>
+<parameter=KEY>
+VALUE
+</parameter>
+</function>
+</tool_call>
+"""
+
+import ast
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from pydantic_core import from_json
+
+from plait.server.parsing.cursor import Cursor, Malformed, Reading
+from plait.server.parsing.lark import json_value, literal
+from plait.server.schema import invalid
+
+JsonSchema = dict[str, Any]
+
+_END = "</parameter>"
+_ENDS = ("\n" + _END, _END)
+_TYPE_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+_NOTES = {"title", "description", "default", "examples"}
+# Keywords that relate parameters to each other, which a grammar of one rule for each parameter cannot enforce.
+_JOINT_KEYWORDS = (
+    *("anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties"),
+    *("patternProperties", "propertyNames", "dependentRequired", "dependentSchemas", "dependencies"),
+)
+
+
+class XmlCalls:
+    opener = "<tool_call>"
+    closer = "</tool_call>"
+    repeats = True
+
+    def read(
+        self, cursor: Cursor, schemas: Mapping[str, Any], announce: Callable[[str], None], *, first: bool
+    ) -> Reading[tuple[bool, str]]:
+        yield from cursor.expect("<function=")
+        name = yield from _name(cursor)
+        root = schemas.get(name, {})
+        properties = _properties(root)
+        keys: set[str] = set()
+        while (yield from cursor.expect("<parameter=", "</function>")) == "<parameter=":
+            key = yield from _name(cursor)
+            if key in keys:
+                raise Malformed
+            if not keys:
+                announce(name)
+            cursor.emit("arguments", f"{', ' if keys else '{'}{literal(key)}: ")
+            keys.add(key)
+            yield from _value(cursor, _branches(properties.get(key), root))
+        yield from cursor.close(self.closer)
+        if not keys:
+            announce(name)
+        return False, "}" if keys else "{}"
+
+    def rules(self, schemas: Mapping[str, Any], single: bool) -> list[str]:
+        calls = [
+            f'{literal(f"<function={name}>")} "\\n" {" ".join(_parameter_rules(name, schema))}'
+            for name, schema in schemas.items()
+        ]
+        return [
+            rf'body: "\n" ({" | ".join(calls)}) "</function>\n"',
+            r'end: "\n</parameter>\n"',
+            # A model that knows the form starts a value on a new line, and will end it. One that does not would
+            # write on until max_tokens, so it gets one short line.
+            r'text: "\n" lines "\n" | /[^\n<]{1,40}/ end',
+            r"lines[lazy]: /(?s:.*)<\/parameter>/",
+        ]
+
+
+def _name(cursor: Cursor) -> Reading[str]:
+    pieces: list[str] = []
+    if (yield from cursor.until((">", "<", "\n"), pieces.append)) != ">" or not (name := "".join(pieces).strip()):
+        raise Malformed
+    cursor.take(1)
+    return name
+
+
+def _value(cursor: Cursor, branches: list[JsonSchema]) -> Reading[None]:
+    """Text is emitted as it comes. Any other value is emitted once it is whole, as only then is its type known."""
+    types = {branch.get("type") for branch in branches}
+    yield from cursor.accept("\n")
+    streams = types - {"null"} == {"string"} and not any(map(_is_quoted, branches))
+    if (
+        streams
+        and "null" in types
+        and (yield from cursor.accept(*(w + end for w in ("null", "None") for end in _ENDS)))
+    ):
+        cursor.emit("arguments", "null")
+        return
+    pieces: list[str] = []
+    if streams:
+        cursor.emit("arguments", '"')
+    sink = (lambda text: cursor.emit("arguments", literal(text)[1:-1])) if streams else pieces.append
+    if (end := (yield from cursor.until(_ENDS, sink))) is None:
+        raise Malformed
+    cursor.take(len(end))
+    cursor.emit("arguments", '"' if streams else _typed("".join(pieces), branches))
+
+
+def _typed(text: str, branches: list[JsonSchema]) -> str:
+    """`text` as JSON of a type that the schema allows, or else as a string."""
+    types = {branch.get("type") for branch in branches}
+    for parse in (from_json, ast.literal_eval):  # templates print Python's True and None, and models follow them
+        try:
+            value = parse(text.strip())
+            encoded = json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        kind = _TYPE_NAMES.get(type(value))
+        if kind == "string":
+            fits = None in types or any(map(_is_quoted, branches))
+        elif kind in ("integer", "number"):
+            fits = bool(types & {None, "integer", "number"})
+        else:
+            fits = bool(types & {None, kind})
+        if fits and not any(text in branch.get("enum", ()) for branch in branches):
+            return encoded
+    return literal(text)
+
+
+def _is_quoted(branch: JsonSchema) -> bool:
+    """Patterns and formats are enforced on JSON strings, so a grammar has such a value written in quotes."""
+    return branch.get("type") == "string" and ("pattern" in branch or "format" in branch)
+
+
+def _resolved(schema: Any, root: JsonSchema) -> JsonSchema:
+    """`schema` with a reference into `root` followed. What is not a schema allows anything."""
+    if not isinstance(schema, dict):
+        return {}
+    reference = schema.get("$ref")
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return schema
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    rest = {key: value for key, value in schema.items() if key != "$ref"}
+    return target | rest if isinstance(target, dict) and not target.keys() & rest.keys() - _NOTES else schema
+
+
+def _properties(root: JsonSchema) -> JsonSchema:
+    properties = _resolved(root, root).get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def _branches(schema: Any, root: JsonSchema, depth: int = 2) -> list[JsonSchema]:
+    """A schema as alternatives that each have one `type`, or none if it cannot be told."""
+    schema = _resolved(schema, root)
+    for keyword in ("anyOf", "allOf", "oneOf"):
+        options = schema.get(keyword)
+        alone = schema.keys() - _NOTES == {keyword}
+        if depth and alone and isinstance(options, list) and (keyword == "anyOf" or len(options) == 1):
+            return [branch for option in options for branch in _branches(option, root, depth - 1)]
+    if "const" in schema:
+        schema = {**schema, "enum": [schema["const"]]}
+    values = schema.get("enum")
+    if not isinstance(values, list):
+        schema, values = {key: value for key, value in schema.items() if key != "enum"}, []
+    types = schema.get("type") or list(dict.fromkeys(_TYPE_NAMES.get(type(value)) for value in values))
+    types = types if isinstance(types, list) else [types]
+    return [{**schema, "type": kind if isinstance(kind, str) else None} for kind in types] or [schema | {"type": None}]
+
+
+def _parameter_rules(name: str, root: JsonSchema | None) -> Iterator[str]:
+    schema = _resolved(root, root or {})
+    if keyword := next((keyword for keyword in (*_JOINT_KEYWORDS, "$ref") if keyword in schema), None):
+        raise invalid("tools", f"{keyword} at the top of the parameters of {name} cannot be enforced for this model")
+    if root is None:
+        yield r'("<parameter=" /[^<>\n]+/ ">" text)*'
+        return
+    required = schema.get("required", [])
+    if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
+        raise invalid("tools", f"`required` in the parameters of {name} should be a list of names")
+    properties = _properties(root)
+    for key in dict.fromkeys([*properties, *required]):
+        if not key or key != key.strip() or set(key) & set("<>\n"):
+            raise invalid("tools", f"this model cannot write the parameter name {key!r} of {name}")
+        branches = _branches(properties.get(key, schema.get("additionalProperties")), root)
+        values = " | ".join(rule for branch in branches for rule in _value_rules(branch, root))
+        if not values:
+            raise invalid("tools", f"no value fits the parameter {key!r} of {name}")
+        yield f"({literal(f'<parameter={key}>')} ({values})){'' if key in required else '?'}"
+
+
+def _value_rules(branch: JsonSchema, root: JsonSchema) -> Iterator[str]:
+    """Each way to write a value, from after its opening tag to after its closing one."""
+    kind = branch["type"]
+    if kind in ("boolean", "null"):
+        for value in (True, False) if kind == "boolean" else (None,):
+            if value in branch.get("enum", [value]):
+                yield rf'"\n" ("{value}" | "{json.dumps(value)}") end'
+    elif kind != "string" or _is_quoted(branch):
+        schema = {key: value for key, value in branch.items() if (key, value) != ("type", None)}
+        if '"$ref"' in json.dumps(schema):  # references now start from this value, so the root moves inside it
+            moved = json.dumps({**schema, "$defs": {"root": root}}).replace('"$ref": "#', '"$ref": "#/$defs/root')
+            schema = json.loads(moved)
+        yield rf'"\n" {json_value(schema)} end'
+    elif "enum" in branch:
+        yield from (rf'"\n" {literal(value)} end' for value in branch["enum"] if isinstance(value, str))
+    elif keyword := next((keyword for keyword in (*_JOINT_KEYWORDS, "$ref") if keyword in branch), None):
+        raise invalid("tools", f"{keyword} on a string parameter cannot be enforced for this model")
+    elif "minLength" in branch or "maxLength" in branch:
+        least, most = branch.get("minLength", 0), branch.get("maxLength", "")
+        if not isinstance(least, int) or not (most == "" or isinstance(most, int)):
+            raise invalid("tools", "minLength and maxLength should be integers")
+        # The tag is part of the pattern, so that the lexer need not guess which newline is the last.
+        yield rf'"\n" /(?:[^<]|<[^\/<]){{{least},{most}}}\n<\/parameter>\n/'
+    else:
+        yield "text"

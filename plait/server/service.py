@@ -1,0 +1,70 @@
+"""One served model: its text side, its engine, and their lifetime."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from plait.errors import PlaitError
+from plait.model.source import ModelSource
+from plait.options import EngineOptions
+from plait.scheduler.messages import Failed, Ready
+from plait.server.client import EngineClient
+from plait.server.dispatcher import Dispatcher
+from plait.server.frontend import Frontend
+from plait.server.metrics import Metrics
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """The flags of `plait serve` that are not the engine's."""
+
+    served_model_name: str | Sequence[str] | None = None
+    api_key: str | None = field(default=None, repr=False)
+    chat_template: str | None = None
+    metrics_prefix: str = "plait"
+
+
+class Service:
+    frontend: Frontend  # these three exist once it is running
+    dispatcher: Dispatcher
+    dispatching: asyncio.Task[None] | None = None  # ends when the engine does
+
+    def __init__(self, options: EngineOptions, server: ServerOptions) -> None:
+        names = server.served_model_name or options.model
+        self.names = [names] if isinstance(names, str) else list(names)
+        self.options = options
+        self.metrics = Metrics(server.metrics_prefix, self.names[0], options.enable_prefix_caching)
+        self.created = int(time.time())
+        self._chat_template = server.chat_template
+
+    @property
+    def trouble(self) -> str | None:
+        """Why no request can be served now."""
+        if self.dispatching is None:
+            return "the engine is not running: it starts with the app's lifespan"
+        return self.dispatcher.failure
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Enters once the engine is warm."""
+        source = await asyncio.to_thread(ModelSource.open, self.options)
+        client = EngineClient(self.options)
+        try:
+            # The tokenizer loads while the engine starts.
+            self.frontend = await asyncio.to_thread(Frontend, self.options, source, self._chat_template)
+            first, *_ = await client.receive()
+            if isinstance(first, Failed):
+                raise PlaitError(first.reason)
+            assert isinstance(first, Ready)
+            self.frontend.max_model_len = first.max_model_len
+            self.dispatcher = Dispatcher(client, self.metrics)
+            self.dispatching = asyncio.create_task(self.dispatcher.run())
+            try:
+                yield
+            finally:
+                self.dispatching.cancel()
+                await asyncio.wait([self.dispatching])
+        finally:
+            client.close()

@@ -1,0 +1,119 @@
+"""A model's tokenizer.json, with the names and the chat template that lie beside it."""
+
+import itertools
+import json
+import re
+import string
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from plait.errors import PlaitError
+from plait.model.config import read_json
+
+# Byte-level vocabularies write the printable bytes as themselves, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def read_text(path: Path) -> str:
+    """A text file however it was saved: UTF-8 with or without a BOM, or UTF-16."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise PlaitError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise PlaitError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8") from None
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any], *, generated: bool = False) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend = backend
+        self.generated = generated
+        self.chat_template: str | list[dict[str, str]] | None = config.get("chat_template")
+        named = {name: config[name] for name in _NAMED_TOKENS if config.get(name)}
+        self.named_tokens = {name: t["content"] if isinstance(t, dict) else t for name, t in named.items()}
+        added = backend.get_added_tokens_decoder()
+        self.added_ids = {token.content: token_id for token_id, token in added.items()}
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.eos_id: int | None = backend.token_to_id(self.named_tokens["eos_token"]) if "eos_token" in named else None
+        self._byte_level = backend.decoder is not None and b'"ByteLevel"' in backend.decoder.__getstate__()
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        text = read_text(folder / "tokenizer.json")
+        try:
+            backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise PlaitError(f"{folder / 'tokenizer.json'} is not a tokenizer: {error}") from None
+        config: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json"):
+            config |= read_json(folder / name) if (folder / name).is_file() else {}
+        if (template := folder / "chat_template.jinja").is_file():
+            config["chat_template"] = read_text(template)
+        return cls(backend, config)
+
+    @classmethod
+    def generate(cls, vocab_size: int) -> Self:
+        """A byte-level BPE of made-up words, so that a dummy model costs the server what a real one does."""
+
+        def words() -> Iterator[str]:
+            for length in itertools.count(1):
+                for letters in map("".join, itertools.product(string.ascii_lowercase, repeat=length)):
+                    yield from ("Ġ" + letters, letters) if length > 1 else ("Ġ" + letters,)
+
+        tokens = list(
+            itertools.islice(itertools.chain(sorted(_BYTE_OF, key=_BYTE_OF.__getitem__), words()), vocab_size)
+        )
+        vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
+        backend = tokenizers.Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in tokens[256:]]))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        return cls(backend, {"chat_template": _PLAIN_TEMPLATE}, generated=True)
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> tokenizers.Encoding:
+        return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]  # `encode` keeps the GIL
+
+    def exceeds(self, text: str, limit: int) -> bool:
+        """Whether a mere part of `text` is far past `limit` tokens. This bounds the work spent on a huge prompt."""
+        length = 8 * limit + 1024
+        while length < len(text):
+            if len(self.encode(text[:length])) > limit + 256:  # the cut may have split a word into more tokens
+                return True
+            length *= 2
+        return False
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self.backend.decode(token_ids, skip_special_tokens=False)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to the text, which may be part of a character."""
+        token = self.backend.id_to_token(token_id) or ""  # embeddings are often padded past the vocabulary
+        if token in self.added_ids:
+            return token.encode()
+        if self._byte_level and all(character in _BYTE_OF for character in token):
+            return bytes(_BYTE_OF[character] for character in token)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        return token.replace("▁", " ").encode()
+
+    def token_text(self, token_id: int) -> str:
+        """A token's name in logprobs. Parts of characters are spelt as OpenAI does, which keeps them distinct."""
+        data = self.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
