@@ -50,6 +50,11 @@ class EngineOptions:
         )
         lengths = all(part.strip().isdecimal() and int(part) > 0 for part in self.autotune.split(","))
         self._require("autotune", lengths or self.autotune in ("runtime", "off"), "runtime, off or LEN,LEN,...")
+        if self.deterministic and self.speculative_tokens:
+            raise PlaitError(
+                "--deterministic cannot be combined with --speculative-tokens: a token's rounding depends on "
+                "its place among the drafts, which changes when its request is preempted"
+            )
         if self.max_num_batched_tokens is not None:
             least = (PAGE if self.deterministic else 1) + self.speculative_tokens
             self._require("max_num_batched_tokens", self.max_num_batched_tokens >= least, f"at least {least} here")

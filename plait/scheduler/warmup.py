@@ -49,24 +49,24 @@ class WarmUp:
         """Returns the most bytes of activations that a step needs."""
         tuner = self.model.runtime.tuner
         self.compile()
-        for step in self._steps():
+        for step in self.steps():
             with tuner.measuring():
-                self._forward(*step)
+                self.forward(*step)
         if tuner.measured:  # a kernel's choice can change what its successor is given
             self.compile()
         torch.cuda.reset_peak_memory_stats()
         before, seats = torch.cuda.memory_allocated(), len(self.builder.cursors)
-        self._forward(self._decodes(seats), [])
+        self.forward(self._decodes(seats), [])
         crowd = min(seats, self.max_rows)
-        self._forward([], [self._span(seat, self._fit(self.max_rows // crowd), 0) for seat in range(crowd)])
+        self.forward([], [self._span(seat, self._fit(self.max_rows // crowd), 0) for seat in range(crowd)])
         return torch.cuda.max_memory_allocated() - before
 
     def compile(self) -> None:
         with compile_only():
-            for step in self._steps():
-                self._forward(*step)
+            for step in self.steps():
+                self.forward(*step)
 
-    def _steps(self) -> Iterator[tuple[list[Span], list[Span]]]:
+    def steps(self) -> Iterator[tuple[list[Span], list[Span]]]:
         """One step for every bucket of rows, sequences, new tokens and context; each bucket's largest comes first."""
         runtime, seats = self.model.runtime, len(self.builder.cursors)
         longest = self._fit(self.max_rows)
@@ -101,7 +101,7 @@ class WarmUp:
         self.builder.checkpoints[:count] = torch.tensor(contexts) // FOLD * FOLD
         return [self._span(seat, runtime.decode_width, context) for seat, context in enumerate(contexts)]
 
-    def _forward(self, decodes: list[Span], extends: list[Span]) -> None:
+    def forward(self, decodes: list[Span], extends: list[Span]) -> None:
         hidden = self.model.forward(self.builder.build(decodes, extends), self.arena.memory)
         if len(hidden) <= max(len(self.builder.cursors) * self.builder.width, 256):
             self.model.logits(hidden)

@@ -16,6 +16,8 @@ from plait.layers.forward_batch import ForwardBatch
 from plait.layers.kernels.launch import cdiv, chain, launch, power_of_2, silu, tl, triton, uses_triton
 from plait.layers.kernels.records import CACHED, RECORD, ROW, SLOT, SOURCE, STOPS, TOKENS, find_tile, read_stop
 
+BLOCK = 512
+
 
 def window_length(taps: int, decode_width: int) -> int:
     return power_of_2(taps - 1 + decode_width)
@@ -52,10 +54,10 @@ def causal_conv_twin(x: Tensor, weight: Tensor, bias: Tensor, windows: Tensor, b
 
 
 @triton.jit
-def _inputs(x, x_stride, window, cached, i, mask, CHANNELS: tl.constexpr, RING: tl.constexpr):
-    """The inputs at offsets i from the sequence's first new token: rows of x, or of the window when i < 0."""
-    new = tl.load(x + i.to(tl.int64) * x_stride, mask=mask & (i >= 0), other=0)
-    old = tl.load(window + ((cached + i) & (RING - 1)) * CHANNELS, mask=mask & (i < 0) & (cached + i >= 0), other=0)
+def _input(x, x_stride, window, cached, i, inside, CHANNELS: tl.constexpr, RING: tl.constexpr):
+    """The input at offset i from the sequence's first new token: a row of x, or of the window when i < 0."""
+    new = tl.load(x + i.to(tl.int64) * x_stride, mask=inside & (i >= 0), other=0)
+    old = tl.load(window + ((cached + i) & (RING - 1)) * CHANNELS, mask=inside & (i < 0) & (cached + i >= 0), other=0)
     return tl.where(i >= 0, new, old)
 
 
@@ -63,53 +65,55 @@ def _inputs(x, x_stride, window, cached, i, mask, CHANNELS: tl.constexpr, RING: 
 def _conv(
     x, weight, bias, windows, out, table, sequences, x_stride, slot_stride,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, DECODE: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, REPEAT: tl.constexpr, PDL: tl.constexpr,
+    TILE: tl.constexpr, UNROLL: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    blocks: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
+    """A program walks TILE tokens of BLOCK channels, UNROLL at a time, with the latest inputs in registers."""
+    blocks: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
     if DECODE:
-        s, tile = tl.program_id(0) // blocks, 0
+        s, tile = tl.program_id(0) // blocks, tl.zeros([], tl.int32)
     else:
-        s, tile = find_tile(table, sequences, tl.program_id(0) // blocks, ROW, BLOCK_T * REPEAT, 1)
+        s, tile = find_tile(table, sequences, tl.program_id(0) // blocks, ROW, TILE, 1)
     record = table + s * RECORD
     row, tokens, cached = tl.load(record + ROW).to(tl.int64), tl.load(record + TOKENS), tl.load(record + CACHED)
-    channel = (tl.program_id(0) % blocks * BLOCK_C + tl.arange(0, BLOCK_C))[None, :]
+    channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = channel < CHANNELS
     window = windows + tl.load(record + SOURCE).to(tl.int64) * slot_stride + channel
     x += row * x_stride + channel
-    offset = tl.load(bias + channel, mask=inside, other=0).to(tl.float32)
+    offset = tl.load(bias + channel, mask=inside).to(tl.float32)
     taps = ()
     for k in tl.static_range(TAPS):
-        taps += (tl.load(weight + k * CHANNELS + channel, mask=inside, other=0).to(tl.float32),)
+        taps += (tl.load(weight + k * CHANNELS + channel, mask=inside).to(tl.float32),)
     chain(PDL)
-    first = tile * BLOCK_T * REPEAT
+    first = tile * TILE
     if (first < 0) | (first >= tokens):
         return
 
-    for start in range(first, tl.minimum(first + BLOCK_T * REPEAT, tokens), BLOCK_T):
-        i = (start + tl.arange(0, BLOCK_T))[:, None]
-        mask = inside & (i < tokens)
-        total = tl.broadcast_to(offset, [BLOCK_T, BLOCK_C])
-        if start < TAPS - 1:
+    history = ()
+    for k in tl.static_range(1 - TAPS, 0):
+        history += (_input(x, x_stride, window, cached, first + k, inside, CHANNELS, RING),)
+    for start in range(first, tl.minimum(first + TILE, tokens), UNROLL):
+        inputs = history
+        for i in tl.static_range(UNROLL):
+            inputs += (tl.load(x + tl.cast(start + i, tl.int64) * x_stride, mask=inside & (start + i < tokens)),)
+        for i in tl.static_range(UNROLL):
+            total, mask = offset, inside & (start + i < tokens)
             for k in tl.static_range(TAPS):
-                total += taps[k] * _inputs(x, x_stride, window, cached, i + k + 1 - TAPS, mask, CHANNELS, RING)
-        else:
-            for k in tl.static_range(TAPS):
-                total += taps[k] * tl.load(x + (i + k + 1 - TAPS).to(tl.int64) * x_stride, mask=mask, other=0)
-        tl.store(out + (row + i) * CHANNELS + channel, silu(total), mask=mask)
+                total = tl.fma(taps[k], inputs[i + k].to(tl.float32), total)
+            tl.store(out + (row + start + i) * CHANNELS + channel, silu(total), mask=mask)
+            if DECODE:  # whose source is its own slot
+                tl.store(window + ((cached + start + i) & (RING - 1)) * CHANNELS, inputs[i + TAPS - 1], mask=mask)
+        history = inputs[UNROLL:]
 
-    if DECODE:
-        i = tl.arange(0, BLOCK_T)[:, None]
-        mask = inside & (i < tokens)
-        target = windows + tl.load(record + SLOT).to(tl.int64) * slot_stride + channel
-        tl.store(target + ((cached + i) & (RING - 1)) * CHANNELS, tl.load(x + i * x_stride, mask=mask), mask=mask)
-    elif tile == 0:  # only this program reads the old window, so it alone may replace it
+    if not DECODE and tile == 0:  # only this program reads the old window, so it alone may replace it
         for stop in range(tl.load(record + STOPS)):
             position, slot = read_stop(record, stop)
-            back = tl.arange(0, RING)[:, None]
-            kept, last = inside & (back < TAPS - 1), position - 1 - back
-            values = _inputs(x, x_stride, window, cached, last - cached, kept, CHANNELS, RING)
+            kept = ()
+            for k in tl.static_range(1 - TAPS, 0):
+                kept += (_input(x, x_stride, window, cached, position - cached + k, inside, CHANNELS, RING),)
             tl.debug_barrier()
-            tl.store(windows + slot * slot_stride + channel + (last & (RING - 1)) * CHANNELS, values, mask=kept)
+            for k in tl.static_range(TAPS - 1):
+                ring = (position + k + 1 - TAPS) & (RING - 1)
+                tl.store(windows + slot * slot_stride + ring * CHANNELS + channel, kept[k], mask=inside)
 
 
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor, windows: Tensor, batch: ForwardBatch) -> Tensor:
@@ -119,18 +123,15 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor, windows: Tensor, batch:
     out = x.new_empty(x.shape)
     taps, channels = weight.shape
 
-    def run(table: Tensor, tiles: int, *, block_c: int, **options: int) -> None:
+    def run(table: Tensor, tiles: int, **options: int) -> None:
         launch(
-            _conv, (tiles * cdiv(channels, block_c),), x, weight, bias, windows, out, table, len(table),
-            x.stride(0), windows.stride(0), CHANNELS=channels, TAPS=taps, RING=windows.shape[1], BLOCK_C=block_c,
-            **options,
+            _conv, (tiles * cdiv(channels, BLOCK),), x, weight, bias, windows, out, table, len(table), x.stride(0),
+            windows.stride(0), CHANNELS=channels, TAPS=taps, RING=windows.shape[1], BLOCK=BLOCK, **options,
         )  # fmt: skip
 
     if decodes := len(batch.decodes):
-        width = power_of_2(batch.decode_width)
-        run(batch.decodes.table, decodes, block_c=512, DECODE=True, BLOCK_T=width, REPEAT=1, num_warps=2)
+        run(batch.decodes.table, decodes, DECODE=True, TILE=batch.decode_width, UNROLL=batch.decode_width, num_warps=2)
     if extends := len(batch.extends):
-        repeat = max(2, cdiv(taps, 16))
-        tiles = batch.rows // (16 * repeat) + extends
-        run(batch.extends.table, tiles, block_c=256, DECODE=False, BLOCK_T=16, REPEAT=repeat, num_warps=4)
+        tile = max(16 if batch.rows <= 1024 else 32, power_of_2(taps))
+        run(batch.extends.table, batch.rows // tile + extends, DECODE=False, TILE=tile, UNROLL=8, num_warps=4)
     return out

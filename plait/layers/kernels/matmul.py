@@ -120,8 +120,10 @@ def _tiled(
             acc = dot(x.load([m, k]), tl.trans(w.load([n, k])), acc)
         acc = _finish(acc, bias, n + tl.arange(0, BLOCK_N), N, part, RELU2).to(out.dtype)
         left, right = tl.split(tl.permute(tl.reshape(acc, [BLOCK_M, 2, BLOCK_N // 2]), [0, 2, 1]))
-        out.store([part, m, n], left[None])  # in halves, which leaves shared memory for another stage
-        out.store([part, m, n + BLOCK_N // 2], right[None])
+        out.store(
+            [part, m, n], left.reshape(1, BLOCK_M, BLOCK_N // 2)
+        )  # in halves, which leaves shared memory for another stage
+        out.store([part, m, n + BLOCK_N // 2], right.reshape(1, BLOCK_M, BLOCK_N // 2))
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
 

@@ -29,9 +29,10 @@ class Tails(NamedTuple):
 class DecodeConfig(NamedTuple):
     block_p: int
     warps: int
+    registers: int = 255
 
 
-CANDIDATES = (DecodeConfig(32, 2), DecodeConfig(16, 1), DecodeConfig(64, 4), DecodeConfig(64, 2))
+CANDIDATES = (DecodeConfig(32, 2), DecodeConfig(16, 1), DecodeConfig(64, 4), DecodeConfig(64, 4, 128))
 
 
 def tail_length(decode_width: int) -> int:
@@ -126,9 +127,10 @@ def _decode(
         accepted = tl.where((j < count)[:, None], b, 0).to(b.dtype)
         # Two products, of the leading bits and of the rest, keep the float32 weights from being rounded to 16 bits.
         leading = weighted.to(b.dtype)
-        added = dot(leading, accepted, tl.zeros([BLOCK_P, BLOCK_N], tl.float32))
-        added = dot((weighted - leading).to(b.dtype), accepted, added)
-        tl.store(cells, tl.exp(last) * state + added, mask=in_state)
+        # Reading the checkpoint again, from the cache, costs the other steps fewer registers than keeping it would.
+        state = tl.exp(last) * tl.load(cells, mask=in_state & (folded > 0), other=0).to(tl.float32)
+        state = dot(leading, accepted, state)
+        tl.store(cells, dot((weighted - leading).to(b.dtype), accepted, state), mask=in_state)
 
 
 def ssm_decode(
@@ -154,7 +156,7 @@ def ssm_decode(
             xbc, dt, space.A, space.D, space.dt_bias, states, *tails, out, table,
             dt.stride(0), states.stride(0), tails.x.stride(0), tails.delta.stride(0), *space.limits,
             **space.sizes, WIDTH=batch.decode_width, LENGTH=tails.x.shape[1], FOLD=FOLD, BLOCK_P=block_p,
-            BLOCK_N=max(power_of_2(space.state_size), 16), num_warps=config.warps,
+            BLOCK_N=max(power_of_2(space.state_size), 16), num_warps=config.warps, maxnreg=config.registers,
         )  # fmt: skip
 
     shape = (*space.sizes.values(), xbc.itemsize, states.itemsize, batch.decode_width)

@@ -105,10 +105,10 @@ def _scan(
             last = tl.load(scalars + 2 * CHUNK - 1)
 
             weights = dot(c, tl.trans(b), tl.zeros([CHUNK, CHUNK], tl.float32))
-            y = dot(c, state.to(c.dtype), tl.zeros([CHUNK, BLOCK_P], tl.float32))
             weights *= tl.exp2(tl.minimum(sums[:, None] - sums[None, :], 0)) * delta[None, :]
-            weights = tl.where(t[:, None] >= t[None, :], weights, 0)
-            y = dot(weights.to(x.dtype), x, y * tl.exp2(sums)[:, None]) + skip * x
+            weights = tl.where(t[:, None] >= t[None, :], weights, 0).to(x.dtype)
+            y = dot(c, state.to(c.dtype), tl.zeros([CHUNK, BLOCK_P], tl.float32))
+            y = dot(weights, x, y * tl.exp2(sums)[:, None]) + skip * x
             target = out + (row + first).to(tl.int64) * (H * P) + t[:, None] * (H * P) + head * P + p[None, :]
             tl.store(target, y, mask=live & (p[None, :] < P))
             weighted = x * (tl.exp2(tl.minimum(last - sums, 0)) * delta)[:, None]

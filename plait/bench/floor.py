@@ -1,0 +1,63 @@
+"""The least time that any engine could take for a step: its bytes read once, or its matrix products done once."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from plait.layers.mixer import Cost
+from plait.layers.moe import MoE
+from plait.model.model import Model
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float  # of a large read
+    flops_per_second: float  # of large matrix products
+
+    @classmethod
+    def measure(cls, device: torch.device, dtype: torch.dtype) -> Ceilings:
+        values, side, products = (1 << 30, 8192, 20) if device.type == "cuda" else (1 << 26, 1024, 1)
+        a, b = torch.randn(2, side, side, device=device, dtype=dtype)
+        rate = products * 2 * side**3 / _seconds(lambda: [F.linear(a, b) for _ in range(products)], device)
+        data = torch.randn(values, device=device)
+        return cls(data.nbytes / _seconds(data.sum, device), rate)
+
+    def decode_ms(self, model: Model, batch: int, context: float, expert_bytes: float) -> float:
+        cost = _cost(model)
+        read = cost.weight_bytes + expert_bytes + model.head.cost().weight_bytes
+        return (read + batch * (cost.state_bytes + context * cost.kv_bytes)) / self.bytes_per_second * 1e3
+
+    def prefill_ms(self, model: Model, batch: int, length: int, expert_bytes: float) -> float:
+        cost = _cost(model)
+        products = batch * length * (cost.flops + cost.pair_flops * length / 2) / self.flops_per_second
+        return max(products, (cost.weight_bytes + expert_bytes) / self.bytes_per_second) * 1e3
+
+
+def chosen_expert_bytes(model: Model) -> int:
+    """The weights of the routed experts that the last step chose. This waits for the device."""
+    mixers = [block.mixer for block in model.blocks if isinstance(block.mixer, MoE)]
+    return sum(int(mixer.experts_chosen()) * mixer.cost().expert_bytes for mixer in mixers)
+
+
+def _cost(model: Model) -> Cost:
+    return sum((block.mixer.cost() for block in model.blocks), Cost())
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The mean over a second of repeats, since a GPU under load runs slower than a rested one."""
+
+    def mean(repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    mean(2)
+    return mean(max(5, round((1 if device.type == "cuda" else 0.2) / mean(3))))

@@ -1,0 +1,177 @@
+"""`plait bench step`: the time of a steady-state step through the whole engine loop, beside its floor."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import re
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from plait.bench.floor import Ceilings, chosen_expert_bytes
+from plait.errors import PlaitError
+from plait.model.load import make_runtime
+from plait.model.source import ModelSource
+from plait.options import EngineOptions
+from plait.scheduler.engine import Engine
+from plait.scheduler.messages import NewRequest, Sampling
+from plait.sizes import FOLD
+
+TIMED_DECODES = 8 * FOLD  # whole tail cycles, so that every write of a checkpoint counts
+UNTIMED_DECODES = 5 * FOLD  # at most: to settle, to count experts and to profile
+PREFILL_SECONDS = 1.0
+
+
+class Row(NamedTuple):
+    name: str
+    ms: float
+    floor_ms: float
+
+
+class StepBench:
+    """Every prompt is random, so no cache helps. Sampling is greedy."""
+
+    def __init__(self, engine: Engine, ceilings: Ceilings, *, profile: bool = False) -> None:
+        self.engine, self.ceilings, self.profile = engine, ceilings, profile
+        self.model, self.limits = engine.worker.model, engine.worker.limits
+        self._ids, self._random = itertools.count(1), np.random.default_rng()
+
+    def decode(self, batch: int, context: int) -> Row:
+        """Sequences average `context` tokens over the timed steps, and are spread evenly over the tail's cycle."""
+        name, policy = f"decode {batch}", self.engine.policy
+        head_start = batch * context // self.limits.max_num_batched_tokens // 2  # while the others prefill
+        shortest = max(context - head_start - FOLD - TIMED_DECODES // 2 - min(batch, FOLD) // 2, 1)
+        lengths = [shortest + index % FOLD for index in range(batch)]
+        requests = [self._request(length, self.limits.max_model_len - length) for length in lengths]
+        preemptions = policy.preemptions
+        self._prefill(requests, name)
+        self._repeat(self._step, FOLD)
+        before = statistics.fmean(request.context for request in policy.running) if policy.running else 0
+        ms = self._repeat(self._step, TIMED_DECODES)
+        if len(policy.running) != batch or policy.preemptions != preemptions:
+            raise PlaitError(f"{name}: the sequences outgrew the memory pool or --max-model-len")
+        held = (before + statistics.fmean(request.context for request in policy.running)) / 2
+        experts = []
+        for _ in range(FOLD):
+            self._step()
+            experts.append(chosen_expert_bytes(self.model))
+        self._report_profile(name, self._step, FOLD)
+        for request in requests:
+            self.engine.abort(request.id)
+        self._drain()
+        return Row(name, ms, self.ceilings.decode_ms(self.model, batch, held, statistics.fmean(experts)))
+
+    def prefill(self, batch: int, length: int) -> Row:
+        """A batch beyond the token budget takes several steps, and the time is theirs together."""
+        name = f"prefill {batch}x{length}"
+
+        def mean_ms(repeats: int) -> float:
+            batches = [[self._request(length, 1) for _ in range(batch)] for _ in range(repeats)]
+            return self._repeat(lambda: self._prefill(batches.pop(), name), repeats)
+
+        ms = mean_ms(min(max(round(PREFILL_SECONDS * 1e3 / mean_ms(1)), 1), 200))
+        experts = chosen_expert_bytes(self.model)
+        self._report_profile(name, lambda: self._prefill([self._request(length, 1) for _ in range(batch)], name), 1)
+        self._drain()
+        return Row(name, ms, self.ceilings.prefill_ms(self.model, batch, length, experts))
+
+    def _request(self, length: int, max_tokens: int) -> NewRequest:
+        prompt = self._random.integers(self.limits.vocab_size, size=length).tolist()
+        return NewRequest(next(self._ids), prompt, Sampling(max_tokens))
+
+    def _step(self) -> None:
+        for output in self.engine.step().outputs:
+            if output.error:
+                raise PlaitError(f"a benchmark request failed: {output.error}")
+
+    def _prefill(self, requests: list[NewRequest], name: str) -> None:
+        """Steps until all their prompts have been launched."""
+        policy = self.engine.policy
+        for request in requests:
+            self.engine.submit(request)
+        self._step()
+        while (prefilling := any(r.context < r.prefill_end for r in policy.running)) or policy.waiting:
+            if not prefilling and any(r.context > r.prefill_end + FOLD for r in policy.running[-1:]):
+                raise PlaitError(f"{name}: only {len(policy.running)} such sequences fit in the engine at once")
+            self._step()
+
+    def _drain(self) -> None:
+        while self.engine.busy:
+            self._step()
+
+    def _repeat(self, work: Callable[[], None], repeats: int) -> float:
+        """The mean time in ms, from an idle device to an idle device."""
+        self._wait()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        self._wait()
+        return (time.perf_counter() - start) * 1e3 / repeats
+
+    def _wait(self) -> None:
+        if self.engine.worker.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def _report_profile(self, name: str, work: Callable[[], None], repeats: int) -> None:
+        """Kernels overlap, so each is charged the time from its predecessor's end to its own."""
+        if not self.profile:
+            return
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+            self._repeat(work, repeats)
+        kernels = [event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        times: Counter[str] = Counter()
+        calls: Counter[str] = Counter()
+        for before, kernel in itertools.pairwise(sorted(kernels, key=lambda event: event.time_range.end)):
+            label = f"{kernel.name[:40]} after {before.name[:24]}"
+            times[label] += (kernel.time_range.end - before.time_range.end) / repeats
+            calls[label] += 1
+        print(f"{name}: µs a step, launches a step", file=sys.stderr)
+        for label, microseconds in times.most_common(24):
+            print(f"{microseconds:10.0f} {calls[label] / repeats:6.1f}  {label}", file=sys.stderr)
+
+
+def run(options: EngineOptions, decode: str, prefill: str, context: int, as_json: bool, profile: bool) -> None:
+    decodes = [count for (count,) in _parse("--decode", decode, r"([1-9]\d*)", "1,8,64")]
+    prefills = _parse("--prefill", prefill, r"([1-9]\d*)x([1-9]\d*)", "1x512,4x2048")
+    if context < 1:
+        raise PlaitError(f"--context must be positive, not {context}")
+    runtime = make_runtime(options, ModelSource.open(options))
+    if profile and runtime.device.type != "cuda":
+        raise PlaitError("--profile lists GPU kernels, so it needs a GPU")
+    most = max(decodes, default=0)
+    growth = most * context // (options.max_num_batched_tokens or 1024) + TIMED_DECODES + UNTIMED_DECODES
+    longest = max([context + growth * runtime.decode_width if decodes else 0, *(length + 1 for _, length in prefills)])
+    if options.max_model_len is None and longest > runtime.max_model_len:
+        options = dataclasses.replace(options, max_model_len=longest)
+    if options.max_num_seqs is None:  # a prefill's seats are freed only after the next one has been planned
+        options = dataclasses.replace(options, max_num_seqs=max([most, 1, *(2 * count for count, _ in prefills)]))
+
+    ceilings = Ceilings.measure(runtime.device, runtime.dtype)
+    bench = StepBench(Engine(options), ceilings, profile=profile)
+    card = torch.cuda.get_device_name() if runtime.device.type == "cuda" else "CPU"
+    print(
+        f"{card}: read {ceilings.bytes_per_second / 1e12:.3g} TB/s, {ceilings.flops_per_second / 1e12:.3g} TFLOP/s",
+        file=sys.stderr,
+    )
+    rows = []
+    for row in itertools.chain((bench.decode(n, context) for n in decodes), itertools.starmap(bench.prefill, prefills)):
+        rows.append(row)
+        line = f"{row.name:20}{row.ms:10.2f} ms   floor {row.floor_ms:9.2f} ms   {row.ms / row.floor_ms:.2f}x floor"
+        print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
+    if as_json:
+        print(json.dumps([row._asdict() for row in rows]))
+
+
+def _parse(flag: str, text: str, pattern: str, example: str) -> list[tuple[int, ...]]:
+    matches = [re.fullmatch(pattern, part.strip()) for part in text.split(",") if part.strip()]
+    if not all(matches):
+        raise PlaitError(f"{flag} must be a list such as {example}, not {text!r}")
+    return [tuple(map(int, match.groups())) for match in matches if match]

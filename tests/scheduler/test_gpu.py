@@ -1,0 +1,105 @@
+"""The whole engine on a GPU: bfloat16, Triton kernels, tuning and CUDA graphs."""
+
+import json
+import random
+import statistics
+
+import pytest
+import torch
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.reference import reference_logits
+from tests.support.serving import Driver, random_tokens, values
+
+pytestmark = pytest.mark.gpu
+
+MEAN_ERROR = 0.02
+GPU = {
+    "device": "cuda",
+    "dtype": "bfloat16",
+    "kv_cache_memory_bytes": 1 << 30,
+    "max_model_len": 2048,
+    "max_num_seqs": 24,
+}
+
+NEMOTRON_H_8B = {"hidden_size": 4096, "intermediate_size": 21504, "mamba_num_heads": 128, "mamba_head_dim": 64}
+NANO_4B = {"hidden_size": 3136, "intermediate_size": 12544, "mamba_num_heads": 96, "mamba_head_dim": 80}
+REAL = {
+    "ssm_state_size": 128,
+    "n_groups": 8,
+    "head_dim": 128,
+    "num_key_value_heads": 8,
+    "hybrid_override_pattern": "M-*M",
+}
+
+
+def mean_errors(folder, replies):
+    """Of the prompts' logprobs, which prefill made, and of the outputs', which decode made."""
+    prefill, decode = [], []
+    for reply in replies:
+        assert reply.error is None
+        tokens, split = reply.request.prompt + reply.tokens, len(reply.request.prompt)
+        wanted = reference_logits(folder, tokens)[:-1].log_softmax(1)[range(len(tokens) - 1), tokens[1:]]
+        errors = (torch.tensor(values(reply.prompt_logprobs + reply.logprobs)) - wanted).abs().tolist()
+        prefill += errors[:split]
+        decode += errors[split:]
+    print(f"mean logprob error: prefill {statistics.fmean(prefill):.4f}, decode {statistics.fmean(decode):.4f}")
+    return statistics.fmean(prefill), statistics.fmean(decode)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("nemotron-h-tiny", {}),
+        ("nemotron-3-tiny", {}),
+        ("nemotron-h-tiny", {"max_num_batched_tokens": 100, "speculative_tokens": 4}),
+    ],
+)
+def test_trained_checkpoints(shared, name, options):
+    folder = shared / "checkpoints" / name
+    cases, driver = json.loads((folder / "expected.json").read_text()), Driver(folder, **GPU | options)
+    scored = [driver.submit(case["prompt"] + case["greedy"], 0, prompt_logprobs=0) for case in cases]
+    driver.drain()
+    pairs = [
+        zip(values(r.prompt_logprobs), case["logprobs"], strict=True) for r, case in zip(scored, cases, strict=True)
+    ]
+    assert statistics.fmean(abs(a - b) for pair in pairs for a, b in pair) < MEAN_ERROR
+    replies = []
+    for case in cases:  # one a step, so that prefills mix with decodes
+        replies.append(driver.submit(case["prompt"], 40, prompt_logprobs=0))
+        driver.step()
+    driver.drain()
+    assert max(mean_errors(folder, replies)) < MEAN_ERROR
+    assert driver.stats.pad_rows > 0 and driver.stats.late_compilations == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        ("dense", REAL | NEMOTRON_H_8B | {"num_attention_heads": 32}),
+        ("dense", REAL | NANO_4B | {"num_attention_heads": 40}),
+        ("llama", {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64}),
+    ],
+    ids=["8b", "4b", "llama"],
+)
+def test_real_widths_on_the_tuned_path(tmp_path, kind, shape):
+    folder = write_checkpoint(tmp_path, kind, **shape, dtype="bfloat16")
+    driver = Driver(folder, **GPU, max_num_batched_tokens=256)
+    replies = [driver.submit(random_tokens(n, n), 36, prompt_logprobs=0, temperature=1.0) for n in (3, 70, 200)]
+    driver.drain()
+    assert max(mean_errors(folder, replies)) < MEAN_ERROR
+
+
+@pytest.mark.parametrize("autotune", ["runtime", "100,1000", "off"])
+def test_nothing_compiles_or_tunes_once_ready(tmp_path, autotune):
+    driver, rng = Driver(write_checkpoint(tmp_path, "moe"), **GPU, autotune=autotune), random.Random(0)
+    tuner = driver.engine.worker.model.runtime.tuner
+    measured = tuner.measured
+    for length in (1, 16, 17, 64, 65, 2000, *(rng.randint(1, 1500) for _ in range(60))):
+        for _ in range(rng.choice((1, 1, 6))):
+            settings = rng.choice(({}, {"temperature": 1.0, "top_p": 0.9}, {"prompt_logprobs": 2, "logprobs": 3}))
+            driver.submit(random_tokens(length, rng.randrange(4)), rng.randint(1, 40), **settings)
+        driver.step()
+    driver.drain()
+    assert driver.stats.prefix_hits > 0
+    assert (driver.stats.late_compilations, tuner.measured) == (0, measured)

@@ -1,0 +1,83 @@
+"""Warm-up, as far as it can be checked with no GPU."""
+
+import random
+from array import array
+from unittest import mock
+
+import pytest
+import torch
+
+from plait.layers.tuner import Tuner
+from plait.model.arena import Layout
+from plait.model.load import load_model
+from plait.options import EngineOptions
+from plait.scheduler.builder import BatchBuilder
+from plait.scheduler.span import Span
+from plait.scheduler.warmup import WarmUp, graph_shapes
+from tests.support.checkpoints import write_checkpoint
+
+triton = pytest.importorskip("triton")
+
+
+@pytest.fixture(autouse=True)
+def cpu_products():
+    """Only CUDA has a product with a wider result."""
+    with mock.patch.object(torch, "mm"):
+        yield
+
+
+def warm_up(folder, kind, seats, rows, **options):
+    model = load_model(EngineOptions(str(write_checkpoint(folder, kind)), device="cpu", dtype="bfloat16", **options))
+    builder = BatchBuilder(model.runtime, seats, rows)
+    return WarmUp(model, Layout([block.mixer.buffers() for block in model.blocks]), builder, rows, 1 << 24)
+
+
+@pytest.mark.parametrize(
+    ("kind", "seats", "rows", "options"),
+    [
+        ("latent", 40, 3000, {}),
+        ("dense", 3, 100, {"speculative_tokens": 4}),
+        ("llama", 70, 600, {"max_model_len": 50}),
+    ],
+)
+def test_serving_launches_no_variant_that_warm_up_has_not(sm90, tmp_path, kind, seats, rows, options):
+    warm, rng, seen = warm_up(tmp_path, kind, seats, rows, **options), random.Random(0), set()
+    runtime = warm.model.runtime
+
+    def note(self, key, *args):
+        seen.add((self.__qualname__, key))
+        return mock.Mock(metadata=mock.Mock(shared=0))
+
+    with mock.patch.object(triton.JITFunction, "_do_compile", note):
+        for step in warm.steps():
+            warm.forward(*step)
+        shapes = graph_shapes(seats, rows, runtime.decode_width)
+        for shape in shapes:
+            warm.model.forward(warm.builder.build([], [], shape), warm.arena.memory)
+        warmed = set(seen)
+        for _ in range(60):
+            decodes = rng.randint(0, seats - 1)
+            extends = rng.randint(1, min(seats - decodes, 9))
+            longest = max(min((rows - decodes * runtime.decode_width) // extends, runtime.max_model_len), 1)
+            counts = [rng.randint(1, runtime.decode_width) for _ in range(decodes)]
+            counts += [rng.choice((1, rng.randint(1, longest), longest)) for _ in range(extends)]
+            spans = [Span(seat, count, 0, array("i", [0] * 64), 0) for seat, count in enumerate(counts)]
+            hidden = warm.model.forward(warm.builder.build(spans[:decodes], spans[decodes:]), warm.arena.memory)
+            warm.model.logits(hidden[: rng.randint(1, 256)])
+    assert len(warmed) > 8 and seen == warmed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dense", "llama"])
+def test_every_kernel_and_candidate_compiles_for_sm90(sm90, tmp_path, kind):
+    def every(self, kernel, shape, bucket, candidates, attempt):
+        return [attempt(config) for config in candidates][0]  # noqa: RUF015
+
+    warm = warm_up(tmp_path, kind, 2, 2048 if kind == "dense" else 32)
+    with mock.patch.object(Tuner, "run", every):
+        for step in warm.steps():
+            warm.forward(*step)
+    names = {kernel.name for kernel in sm90}
+    assert names >= {"_gather", "_add_norm", "_stream", "_store_kv", "_extend", "_split", "_merge", "_activate"}
+    assert kind == "llama" or names >= {"_conv", "_decays", "_scan", "_decode", "_gated_norm"}
+    assert all(kernel.asm["cubin"] for kernel in sm90)
