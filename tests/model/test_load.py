@@ -162,7 +162,7 @@ def test_max_model_len_may_pass_the_config_only_with_dummy_weights(tmp_path):
     [("bfloat16", True, "bfloat16"), ("bfloat16", False, "float32"), ("float16", True, "float32")],
 )
 def test_a_cpu_runs_bfloat16_only_where_it_is_native(tmp_path, monkeypatch, stored, native, wanted):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native}, raising=False)
     assert runtime(write_checkpoint(tmp_path, dtype=stored)).dtype == getattr(torch, wanted)
 
 
