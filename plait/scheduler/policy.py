@@ -114,18 +114,18 @@ class Policy:
         budget = self.limits.max_num_batched_tokens - len(decoding)
         for request in decoding:
             context = request.context
-            replay = request.known - 1 - context  # tokens that it had generated before it was preempted
+            replay = context < request.known - 1  # it had chosen the next token before it was preempted
             count = 1
-            if self._drafts and (replay > 0 or request.drafted):
-                count = min(1 + self._drafts, 1 + budget, replay if replay > 0 else request.max_length - 1 - context)
+            if self._drafts and request.drafted:
+                count = min(1 + self._drafts, 1 + budget, request.max_length - 1 - context)
             if request.seat < 0 or (context + count > len(request.pages) * PAGE and not self._grow(request, count)):
                 break  # it was preempted, and so was everyone after it
             budget -= count - 1
             request.context += count
             request.in_flight += 1
-            request.drafted = replay <= 0
+            request.drafted = not replay
             span = Span(request.seat, count, context, request.pages, request.slot)
-            plan.decodes.append(Work(request, span, 0 if replay > 0 else count))
+            plan.decodes.append(Work(request, span, 0 if replay else count))
         return budget
 
     def _grow(self, request: Request, count: int) -> bool:

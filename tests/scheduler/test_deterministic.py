@@ -1,0 +1,23 @@
+import pytest
+
+from benchmarks.caching import Client, repeats
+from plait.options import EngineOptions
+from plait.scheduler.engine import Engine
+from plait.scheduler.policy import Policy
+from tests.support.checkpoints import write_checkpoint
+
+
+@pytest.mark.gpu
+def test_repeats_under_random_load_are_bit_identical_even_after_a_restart(tmp_path):
+    folder = write_checkpoint(tmp_path, "moe", hybrid_override_pattern="ME*M-", dtype="bfloat16")
+    options = EngineOptions(str(folder), deterministic=True, max_num_seqs=32, kv_cache_memory_bytes=64 << 20)
+    client = Client(Engine(options))
+    digests, policy = repeats(client, 200), client.engine.policy
+    assert list(digests.values()) == [200]
+    assert policy.preemptions and policy.prefix_hits and not client.engine.worker.late_compilations
+
+    client = Client(Engine(options))
+    assert repeats(client, 5).keys() == digests.keys()
+
+    client.engine.policy = Policy(client.engine.worker.limits)  # the same kernels, under the ordinary policy
+    assert len(repeats(client, 50)) > 1

@@ -1,0 +1,117 @@
+import random
+
+import pytest
+
+from tests.support.simulation import Simulation, make_limits, text
+
+SHAPES = {
+    "hybrid": {},
+    "attention only": {"state": False, "pages_per_block": 1},
+    "state only": {"pages": False, "pages_per_block": 1},
+}
+
+
+def storm(seed, shape):
+    """Random arrivals that share prefixes, with aborts and forced preemptions, in a pool that is too small."""
+    rng = random.Random(seed)
+    deterministic = rng.random() < 0.3
+    sizes = {"blocks": rng.choice([9, 14, 40]), "pages_per_block": rng.choice([1, 3, 8]), "seats": rng.choice([2, 12])}
+    limits = make_limits(**sizes | SHAPES[shape], budget=rng.choice([70, 200, 2000] + [7] * (not deterministic)))
+    sim = Simulation(limits, seed, drafts=rng.choice([0, 4]), deterministic=deterministic, caching=rng.random() < 0.9)
+    aborted = set()
+    for _ in range(30):
+        prompt = text(400, rng.randrange(2))[: rng.choice([1, 64, 65, 128, 200, 300])]
+        prompt += text(rng.choice([0, 0, 5, 100]), rng.random())
+        revisits = tuple(rng.randrange(len(prompt) + 1) for _ in range(rng.choice([0, 1, 6])))
+        settings = {"stop_token_ids": tuple(range(rng.choice([0, 30]))), "prompt_logprobs": rng.choice([None, None, 1])}
+        sim.submit(prompt, rng.choice([0, 1, 2, 30, 110]), revisits, **settings)
+        for _ in range(rng.choice([0, 0, 1, 8])):
+            sim.step()
+            sim.policy.pool.audit()
+            if sim.policy.running and rng.random() < 0.1:
+                sim.policy.preempt(rng.choice(sim.policy.running))
+            if not (request := rng.choice(sim.requests)).done and rng.random() < 0.1:
+                sim.policy.finish(request)
+                aborted.add(request.id)
+    sim.drain()
+    return sim, aborted
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 150), marks=pytest.mark.slow)])
+def test_every_request_gets_the_tokens_of_a_cold_run(shape, seeds):
+    preemptions = hits = 0
+    for seed in seeds:
+        sim, aborted = storm(seed, shape)
+        for request in sim.requests:
+            assert request.id in aborted or list(request.tokens) == sim.cold(request), seed
+        preemptions, hits = preemptions + sim.policy.preemptions, hits + sim.policy.prefix_hits
+    assert preemptions and hits
+
+
+def test_the_same_calls_give_the_same_plans():
+    assert storm(3, "hybrid")[0].trace == storm(3, "hybrid")[0].trace
+
+
+def test_decodes_go_first_and_prefills_share_the_rest():
+    sim = Simulation(make_limits(budget=100))
+    sim.submit(text(10, 0), 50)
+    sim.step()
+    sim.submit(text(150, 1))
+    sim.submit(text(150, 2))
+    plans = [sim.step() for _ in range(3)]
+    assert [[work.span.count for work in plan.decodes] for plan in plans] == [[1], [1], [1, 1]]
+    assert [[work.span.count for work in plan.extends] for plan in plans] == [[99], [51, 48], [98]]
+
+
+def test_a_preempted_request_resumes_from_its_snapshot():
+    sim = Simulation(make_limits(blocks=8, pages_per_block=8))
+    young = sim.submit(text(330, 1), 100)
+    for _ in range(20):
+        sim.step()
+    sim.policy.preempt(young)
+    sim.drain()
+    assert sim.prefilled[young.id] < 330 + 64
+    assert young.cached_tokens == 0
+
+
+def test_the_youngest_gives_way_when_pages_run_out():
+    sim = Simulation(make_limits(blocks=6, pages_per_block=1))
+    old, young = sim.submit(text(100, 0), 200), sim.submit(text(100, 1), 200)
+    sim.drain()
+    assert sim.prefilled[old.id] == 100 < sim.prefilled[young.id]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_request_of_the_greatest_length_fits_beside_any_cache(shape):
+    sim = Simulation(make_limits(**{"blocks": 6, "pages_per_block": 2} | SHAPES[shape]), drafts=4)
+    length = min(sim.limits.max_model_len, 640)
+    sim.run(text(130, 0))
+    for max_tokens in (0, 20, 20):
+        request = sim.run(text(length - max_tokens, 0), max_tokens)
+        assert list(request.tokens) == sim.cold(request)
+
+
+def test_short_requests_and_then_long_ones_each_fill_the_pool():
+    sim = Simulation(make_limits(blocks=100, pages_per_block=24, seats=256, budget=8192))
+    rng = random.Random(0)
+    for count, length in [(300, 100), (4, 46_000), (300, 100)]:
+        while sim.policy.pool.free_blocks > 2:  # each load meets a pool that is full of cache
+            sim.run(text(rng.randrange(100, 2000), rng.random()))
+        usage = []
+        for _ in range(count):
+            sim.submit(text(length + rng.randrange(60), rng.random()), rng.randrange(10, 60))
+        sim.drain(lambda usage=usage: usage.append(sim.policy.pool.usage))
+        assert max(usage) >= 0.9
+
+
+def test_snapshots_give_way_before_a_request_waits():
+    sim = Simulation(make_limits(blocks=9, pages_per_block=64, budget=1000))
+    for seed in range(8):
+        sim.run(text(70, seed))
+    assert sim.policy.pool.snapshots >= 6
+    for seed in range(8):
+        sim.submit(text(70, 100 + seed))
+    assert len(sim.step().extends) == 8
+    assert sim.policy.pool.snapshots == 0
+    sim.drain()

@@ -1,0 +1,121 @@
+"""Runs the policy against a make-believe device, whose memory holds hashes of the tokens that were put through it."""
+
+import random
+from collections import defaultdict
+
+from plait.scheduler.messages import NewRequest, Sampling
+from plait.scheduler.policy import Policy
+from plait.scheduler.request import Request
+from plait.scheduler.span import Limits
+from plait.sizes import MAX_SNAPSHOTS, PAGE
+
+
+def make_limits(blocks=64, pages_per_block=8, seats=16, budget=512, state=True, pages=True):
+    longest = (blocks - state) * pages_per_block * PAGE if pages else 1 << 20
+    return Limits(longest, seats, budget, 1000, blocks, pages_per_block, state, pages)
+
+
+def text(length, seed):
+    return random.Random(seed).choices(range(1000), k=length)
+
+
+class Simulation:
+    """A step lags its plan as in the engine. It fails as soon as a span reads anything but its own prefix."""
+
+    def __init__(self, limits, seed=0, **settings):
+        self.limits, self.policy = limits, Policy(limits, **settings)
+        self.deterministic = settings.get("deterministic", False)
+        self.random = random.Random(seed)
+        self.requests, self.trace, self.prefilled = [], [], defaultdict(int)
+        self.slots, self.places, self.seats, self.flight = {}, {}, {}, []
+
+    def submit(self, prompt, max_tokens=3, revisits=(), salt=None, **sampling):
+        new = NewRequest(len(self.requests), prompt, Sampling(max_tokens, **sampling), None, None, revisits, salt)
+        self.requests.append(request := Request(new))
+        self.policy.add(request)
+        return request
+
+    def run(self, prompt, max_tokens=3, **settings):
+        request = self.submit(prompt, max_tokens, **settings)
+        self.drain()
+        return request
+
+    def drain(self, between=lambda: None):
+        for _ in range(50_000):
+            if not (self.flight or self.policy.running or self.policy.waiting):
+                break
+            self.step()
+            between()
+        assert all(request.done for request in self.requests)
+        assert self.policy.pool.usage == 0
+        self.policy.pool.audit()
+
+    def step(self):
+        plan = self.policy.plan()
+        assert plan or self.flight or not (self.policy.running or self.policy.waiting), "stalled"
+        works = plan.decodes + plan.extends
+        assert sum(work.span.count for work in works) <= self.limits.max_num_batched_tokens
+        self.trace.append([(w.request.id, w.span.count, w.span.slot, w.span.pages[:], w.span.snapshots) for w in works])
+        for request in plan.seated:
+            self.seats[request.seat] = (list(request.tokens), [])
+        before, writes = (dict(self.slots), dict(self.places)), []
+        flight = [(work, self._consume(work, work in plan.extends, before, writes)) for work in works]
+        assert len(writes) == len(set(writes)), "two spans write one place"
+        assert not {work.span.source for work in works} & set(writes)
+        for work, tokens in self.flight:
+            self.policy.retire(work, tokens)
+        self.flight = flight
+        return plan
+
+    def advance(self, state, token, prefill):
+        """In deterministic mode it matters whether a token went through prefill or decode."""
+        return hash((state, token, self.deterministic and prefill))
+
+    def cold(self, request):
+        """The tokens that it would have alone."""
+        tokens, state = list(request.tokens[: request.prompt_length]), 0
+        for token in tokens:
+            state = self.advance(state, token, True)
+        while len(tokens) < request.max_length:
+            tokens.append(state % 1000)
+            if tokens[-1] in request.stop_ids:
+                break
+            state = self.advance(state, tokens[-1], False)
+        return tokens
+
+    def _consume(self, work, prefill, before, writes):
+        span, limits = work.span, self.limits
+        tokens, states = self.seats[span.seat]  # states[i] follows token i
+        if prefill:
+            self.prefilled[work.request.id] += span.count
+            for token in tokens[len(states) : span.context]:
+                states.append(self.advance(states[-1] if states else 0, token, True))
+            assert len(span.snapshots) <= MAX_SNAPSHOTS
+            assert all(span.context < at <= span.context + span.count and at % PAGE == 0 for at, _ in span.snapshots)
+            assert not self.deterministic or span.context % PAGE == 0
+        start = len(states)
+        assert start <= span.context and span.context + span.count <= limits.max_model_len
+        if limits.has_state and start:
+            assert before[0][span.slot if span.source < 0 else span.source] == states[-1]
+        for end in range(PAGE, start + PAGE, PAGE) if limits.has_pages else ():
+            last = min(end, start) - 1
+            assert before[1][span.pages[last // PAGE]][last % PAGE] == states[last]
+
+        accepted = self.random.randint(1, span.count) if work.samples > 1 else span.count
+        chosen = []
+        for position in range(start, start + accepted):
+            states.append(self.advance(states[-1] if states else 0, tokens[position], prefill))
+            if position >= start + span.count - work.samples:
+                assert len(tokens) == position + 1
+                tokens.append(states[-1] % 1000)
+                chosen.append(tokens[-1])
+        for index in range(start // PAGE, -(-(start + span.count) // PAGE)) if limits.has_pages else ():
+            self.places[span.pages[index]] = states[index * PAGE : (index + 1) * PAGE]
+            self.slots.pop(span.pages[index] // limits.pages_per_block, None)
+            writes.append(("page", span.pages[index]))
+        for position, slot in (*span.snapshots, (len(states), span.slot)) if limits.has_state else ():
+            self.slots[slot] = states[position - 1]
+            for page in range(slot * limits.pages_per_block, (slot + 1) * limits.pages_per_block):
+                self.places.pop(page, None)
+            writes.append(slot)
+        return chosen
