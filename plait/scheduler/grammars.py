@@ -17,10 +17,10 @@ def _load_vocabulary(source: ModelSource) -> Vocabulary:
     path = source.folder / "tokenizer.json" if source.folder else None
     if path is None or not path.is_file():
         raise RequestError("structured output needs the model's tokenizer.json")
-    text = path.read_text(encoding="utf-8-sig")
     try:
+        text = path.read_text(encoding="utf-8-sig")
         return Vocabulary(LLTokenizer(text, n_vocab=source.vocab_size, eos_token=list(source.eos_token_ids) or None))
-    except ValueError as error:
+    except (OSError, ValueError) as error:
         raise RequestError(f"structured output cannot use this model's tokenizer: {error}") from error
 
 

@@ -9,7 +9,7 @@ from tests.support.checkpoints import write_checkpoint
 
 @pytest.mark.gpu
 def test_repeats_under_random_load_are_bit_identical_even_after_a_restart(tmp_path):
-    folder = write_checkpoint(tmp_path, "moe", hybrid_override_pattern="ME*M-", dtype="bfloat16")
+    folder = write_checkpoint(tmp_path, "moe", dtype="bfloat16")
     options = EngineOptions(str(folder), deterministic=True, max_num_seqs=32, kv_cache_memory_bytes=64 << 20)
     client = Client(Engine(options))
     digests, policy = repeats(client, 200), client.engine.policy

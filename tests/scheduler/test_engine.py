@@ -8,8 +8,8 @@ import torch
 from plait.scheduler import flight
 from plait.scheduler.builder import Shape
 from tests.support.checkpoints import write_checkpoint
+from tests.support.driver import TOLERANCE, Driver, random_tokens, values
 from tests.support.reference import reference_logits
-from tests.support.serving import TOLERANCE, Driver, random_tokens, values
 
 DRAFTS = 4
 

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from plait.scheduler.guide import Guide
 from plait.scheduler.messages import Reasoning, Sampling
 from tests.support.checkpoints import write_checkpoint
-from tests.support.serving import Driver
+from tests.support.driver import Driver
 
 STOP, END = 2, 6
 SCHEMA = {
@@ -142,3 +142,10 @@ def test_others_run_while_a_grammar_compiles(driver, monkeypatch):
 def test_a_model_without_a_tokenizer_refuses_grammars(folder):
     reply = Driver(folder / "config.json", load_format="dummy").run([9], grammar=regex("1"))
     assert reply.finish_reason == "error" and "tokenizer.json" in reply.error
+
+
+def test_a_vocabulary_may_be_larger_than_its_tokenizer(folder, tokenizer, tmp_path):
+    write_checkpoint(tmp_path, vocab_size=401)
+    (tmp_path / "tokenizer.json").write_bytes(b"\xef\xbb\xbf" + (folder / "tokenizer.json").read_bytes())
+    reply = Driver(tmp_path).run([9], 9, grammar=regex(".{3}"), logit_bias={400: 100.0}, stop_token_ids=(STOP,))
+    assert reply.finish_reason == "stop" and len(tokenizer.decode(reply.tokens[:-1])) == 3 and 400 not in reply.tokens

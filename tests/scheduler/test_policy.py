@@ -22,6 +22,8 @@ def storm(seed, shape):
     for _ in range(30):
         prompt = text(400, rng.randrange(2))[: rng.choice([1, 64, 65, 128, 200, 300])]
         prompt += text(rng.choice([0, 0, 5, 100]), rng.random())
+        if sim.requests and rng.random() < 0.3:  # a next turn
+            prompt = [*rng.choice(sim.requests).tokens[:390], *text(5, 0)]
         revisits = tuple(rng.randrange(len(prompt) + 1) for _ in range(rng.choice([0, 1, 6])))
         settings = {"stop_token_ids": tuple(range(rng.choice([0, 30]))), "prompt_logprobs": rng.choice([None, None, 1])}
         sim.submit(prompt, rng.choice([0, 1, 2, 30, 110]), revisits, **settings)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.driver import TOLERANCE, Driver, values
 from tests.support.reference import reference_logits
 from tests.support.sampling import assert_follows
-from tests.support.serving import TOLERANCE, Driver, values
 
 
 @pytest.mark.parametrize("name", ["nemotron-h-tiny", pytest.param("nemotron-3-tiny", marks=pytest.mark.slow)])

@@ -1,0 +1,109 @@
+"""Drives an Engine by hand, on poisoned memory, and compares what it gives with the float64 reference."""
+
+import itertools
+import random
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from plait.options import EngineOptions
+from plait.scheduler.engine import Engine
+from plait.scheduler.messages import NewRequest, Sampling
+from tests.support.reference import reference_logits
+
+TOLERANCE = 2e-4
+
+
+@dataclass
+class Reply:
+    request: NewRequest
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    cached_tokens: int | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+    outputs: int = 0
+
+
+class Driver:
+    """Every block is filled with NaN whenever the pool lends it."""
+
+    def __init__(self, folder, **options):
+        options = {"device": "cpu", "dtype": "float32", "kv_cache_memory_bytes": 16 << 20} | options
+        self.folder = folder
+        self.engine = Engine(EngineOptions(str(folder), **options))
+        self.policy, self.pool = self.engine.policy, self.engine.policy.pool
+        self.replies = {}
+        self.stats = self.engine.step().stats
+        self._ids = itertools.count()
+        take_block = self.pool._take_block
+
+        def take_poisoned():
+            block = take_block()
+            self.engine.worker.poison(block)
+            return block
+
+        self.pool._take_block = take_poisoned
+
+    def submit(self, prompt, max_tokens=4, *, grammar=None, reasoning=None, revisits=(), salt=None, **sampling):
+        sampling = Sampling(max_tokens, **{"logprobs": 0} | sampling)
+        request = NewRequest(next(self._ids), list(prompt), sampling, grammar, reasoning, revisits, salt)
+        self.replies[request.id] = reply = Reply(request)
+        self.engine.submit(request)
+        return reply
+
+    def abort(self, reply):
+        self.engine.abort(reply.request.id)
+        self.replies.pop(reply.request.id, None)
+
+    def step(self):
+        step = self.engine.step()
+        self.stats = step.stats
+        for output in step.outputs:
+            reply = self.replies[output.id]  # nothing may follow an end or an abort
+            if not reply.outputs:
+                reply.prompt_logprobs, reply.cached_tokens = output.prompt_logprobs, output.cached_tokens
+            reply.outputs += 1
+            reply.tokens += output.tokens
+            reply.logprobs += output.logprobs or []
+            reply.finish_reason, reply.error = output.finish_reason, output.error
+            if output.finish_reason:
+                del self.replies[output.id]
+
+    def drain(self, between=lambda: None):
+        for _ in range(20_000):
+            if not self.engine.busy:
+                break
+            self.step()
+            between()
+        assert not self.engine.busy and not self.replies
+        self.pool.audit()
+        assert self.pool.usage == 0
+
+    def run(self, prompt, max_tokens=4, **settings):
+        reply = self.submit(prompt, max_tokens, **settings)
+        self.drain()
+        return reply
+
+    def check(self, *replies):
+        """Every logprob that each reply has is the reference's."""
+        for reply in replies:
+            prompt = reply.request.prompt
+            tokens = prompt + reply.tokens
+            assert reply.error is None
+            assert len(reply.tokens) == reply.request.sampling.max_tokens or reply.finish_reason == "stop"
+            reference = reference_logits(self.folder, tokens)[:-1].log_softmax(1)
+            wanted = reference.gather(1, torch.tensor(tokens[1:], dtype=torch.int64)[:, None])[:, 0].tolist()
+            assert values(reply.logprobs) == pytest.approx(wanted[len(prompt) - 1 :], abs=TOLERANCE)
+            if reply.request.sampling.prompt_logprobs is not None:
+                assert values(reply.prompt_logprobs) == pytest.approx(wanted[: len(prompt) - 1], abs=TOLERANCE)
+
+
+def values(logprobs):
+    return [logprob.value for logprob in logprobs]
+
+
+def random_tokens(length, seed, vocab=384):
+    return random.Random(seed).choices(range(9, vocab), k=length)
