@@ -25,8 +25,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._backend = tokenizer.backend
         self._hidden = hidden
-        whole = not tokenizer.decode(context).endswith("\ufffd")  # or else the stream would emit the context too
-        self._stream = DecodeStream(context if whole else [], skip_special_tokens=False)
+        self._restart(context)
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:
@@ -35,7 +34,7 @@ class Detokenizer:
         try:
             text = self._stream.step(self._backend, token)
         except Exception:  # with byte fallback, a stray byte changes how the bytes before it decode
-            self._stream = DecodeStream(skip_special_tokens=False)
+            self._restart([token])
             self._pending.append(token)
             return self.flush()
         if text is None:
@@ -48,6 +47,10 @@ class Detokenizer:
         """What is still held, with U+FFFD for a character that never completed."""
         pending, self._pending = self._pending, []
         return b"".join(map(self._tokenizer.token_bytes, pending)).decode(errors="replace")
+
+    def _restart(self, context: list[int]) -> None:
+        whole = not self._tokenizer.decode(context).endswith("\ufffd")  # or else the stream would emit the context too
+        self._stream = DecodeStream(context if whole else [], skip_special_tokens=False)
 
 
 class StopStrings:

@@ -106,7 +106,7 @@ class Frontend:
         grammar = self.grammars.for_chat(chat, rendered.form, answer_grammar)
         exact = answer_grammar is not None or chat.must_call
         functions = tuple(chat.callable_functions)
-        syntax = Syntax(rendered.reasoning, rendered.form, functions, chat.single_call, constrained=exact)
+        syntax = Syntax(rendered.reasoning, rendered.form, functions, chat.single_call, chat.must_call, exact)
         return Prompt(encoding.ids, "messages", grammar, tuple(sorted(revisits - {0})), syntax, rendered.budget)
 
     def choices(
@@ -124,9 +124,6 @@ class Frontend:
         for prompt in prompts:
             self.check_ids(prompt.tokens, prompt.field)
             max_tokens = self._max_tokens(prompt, params, clamp)
-            if prompt.grammar and (params.ignore_eos or params.min_tokens):
-                field = "ignore_eos" if params.ignore_eos else "min_tokens"
-                raise invalid(field, "cannot be combined with a grammar, which decides where the output ends")
             reasoning = self._reasoning(prompt, params, max_tokens)
             hidden = self._hidden_ids(prompt, params)
             for number in range(params.n):

@@ -9,9 +9,20 @@ from plait.server import limits
 from plait.server.conversation import Conversation
 from plait.server.params import StructuredOutputs
 from plait.server.parsing.forms import CallForm
-from plait.server.parsing.lark import json_value, literal
+from plait.server.parsing.lark import ANNOTATIONS, json_value, literal
 from plait.server.schema import invalid
 from plait.server.tokenizer import Tokenizer
+
+# A grammar cannot make a model end a string, and one that has never seen a tool call writes on until max_tokens.
+# Such a model gives itself away at once: after the opening tag it writes something that starts no form of call.
+# A forced call lets it, and then holds it to one call with brief values. A trained model's values stay unbounded.
+_STRAY = r"STRAY: /[ \n]{0,2}([^\s<{\[]|<[^f<{\[])/"
+_BRIEF = {
+    "string": {"maxLength": 16},
+    "array": {"maxItems": 2},
+    "integer": {"minimum": -999, "maximum": 999},
+    "number": {"type": "integer", "minimum": -999, "maximum": 999},
+}
 
 
 class Grammars:
@@ -45,12 +56,15 @@ class Grammars:
         schemas = {f.name: f.parameters if f.strict or chat.must_call else None for f in functions}
         if len(json.dumps(schemas)) > limits.GRAMMAR_CHARACTERS:
             raise invalid("tools", f"their schemas are longer than the limit of {limits.GRAMMAR_CHARACTERS} characters")
+        for schema in filter(None, schemas.values()):  # as a whole first, since a form may take it apart
+            self._checked("tools", [{"lark_grammar": f"start: {json_value({**schema, 'type': 'object'})}"}])
         opener, closer = self._tag(form.opener), self._tag(form.closer)
         more = rf'("\n" {opener} body {closer})*' if form.repeats and not chat.single_call else ""
-        rules = [rf'calls: body {closer} {more} "\n"?', *form.rules(schemas, chat.single_call)]
+        rules = [rf'calls: body {closer} {more} "\n"?', *form.rules("body", schemas, chat.single_call)]
         others = []
         if chat.must_call:
-            start = rf'"\n"? {opener} calls'
+            start = rf'"\n"? {opener} (calls | STRAY brief {closer})'
+            rules += [_STRAY, *form.rules("brief", {name: _brief(schema) for name, schema in schemas.items()}, True)]
         elif answer:
             start = rf'"\n"? {opener} calls | @answer'
             others = json.loads(answer)["grammars"]
@@ -60,7 +74,9 @@ class Grammars:
         else:
             start = "PROSE | lead calls"
             rules += ["PROSE: /(?s:.*)/", f"lead[lazy]: PROSE {opener}"]
-        return self._checked("tools", [{"lark_grammar": "\n".join([f"start: {start}", *rules])}, *others])
+        return self._checked(
+            "tools", [{"lark_grammar": "\n".join(dict.fromkeys([f"start: {start}", *rules]))}, *others]
+        )
 
     def _tag(self, tag: str) -> str:
         """To llguidance, an added token is never text."""
@@ -75,6 +91,26 @@ class Grammars:
         if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
             raise invalid(field, f"cannot be enforced: {_gist(problem)}")
         return grammar
+
+
+def _brief(schema: Any) -> Any:
+    """`schema` with small bounds on the values that it leaves wholly free."""
+    if isinstance(schema, list):
+        return [_brief(option) for option in schema]
+    if not isinstance(schema, dict):
+        return schema
+    brief = dict(schema)
+    for keyword in schema.keys() & {"items", "anyOf"}:
+        brief[keyword] = _brief(schema[keyword])
+    for keyword in schema.keys() & {"properties", "$defs", "definitions"}:
+        if isinstance(schema[keyword], dict):
+            brief[keyword] = {name: _brief(value) for name, value in schema[keyword].items()}
+    if schema.keys() <= {"type", "items", *ANNOTATIONS}:
+        types = schema.get("type")
+        if isinstance(types, list):
+            return {"anyOf": [_brief({**schema, "type": kind}) for kind in types]}
+        return brief | _BRIEF.get(str(types), {})
+    return brief
 
 
 def _lark(wanted: StructuredOutputs) -> str:

@@ -26,7 +26,7 @@ def event(data: Any) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(data)
 
 
-def named_event(name: str, **fields: Any) -> bytes:
+def named_event(name: str, /, **fields: Any) -> bytes:
     return b"event: %b\n%b" % (name.encode(), event({"type": name, **fields}))
 
 

@@ -13,7 +13,7 @@ from plait.server import limits
 from plait.server.api.chat_completions import ChatRequest
 from plait.server.api.endpoint import Endpoint, ModelRequest
 from plait.server.api.errors import ApiError
-from plait.server.api.openai import UNSUPPORTED, CompletionDetails, PromptDetails
+from plait.server.api.openai import UNSUPPORTED, CompletionDetails
 from plait.server.api.reply import Reply, named_event
 from plait.server.choice import Delta
 from plait.server.conversation import Effort, Function, FunctionName, TextPart, flatten
@@ -189,11 +189,16 @@ class OutputCall(Struct, tag="function_call"):
     arguments: str
 
 
+class InputDetails(Struct):
+    cached_tokens: int
+    cache_write_tokens: int = 0
+
+
 class ResponseUsage(Struct):
     input_tokens: int
     output_tokens: int
     total_tokens: int
-    input_tokens_details: PromptDetails
+    input_tokens_details: InputDetails
     output_tokens_details: CompletionDetails
 
 
@@ -282,7 +287,7 @@ class ResponsesReply(Reply):
     def _finished(self, blocks: list[Block], finish_reason: str | None) -> Response:
         response, choice = self._response(), self.choices[0]
         prompt, output = len(choice.request.prompt), choice.generated
-        details = PromptDetails(choice.cached_tokens), CompletionDetails(choice.reasoning_tokens)
+        details = InputDetails(choice.cached_tokens), CompletionDetails(choice.reasoning_tokens)
         response.usage = ResponseUsage(prompt, output, prompt + output, *details)
         response.output = [_item(block, "completed") for block in blocks]
         response.status = "incomplete" if finish_reason == "length" else "completed"

@@ -15,6 +15,14 @@ class CallForm(Protocol):
     @property
     def closer(self) -> str: ...
 
+    @property
+    def head(self) -> str:
+        """What follows the opener, after any white space."""
+
+    @property
+    def repeats(self) -> bool:
+        """Whether each of several calls has tags of its own."""
+
     def read(
         self, cursor: Cursor, schemas: Mapping[str, Any], announce: Callable[[str], None], *, first: bool
     ) -> Reading[tuple[bool, str]]:
@@ -23,12 +31,8 @@ class CallForm(Protocol):
         Returns whether another follows within the same tags, and the last piece of the arguments.
         """
 
-    def rules(self, schemas: Mapping[str, Any], single: bool) -> Sequence[str]:
-        """Lark rules that define `body`, all that lies between the tags. A schema of `None` allows anything."""
-
-    @property
-    def repeats(self) -> bool:
-        """Whether each of several calls has tags of its own."""
+    def rules(self, rule: str, schemas: Mapping[str, Any], single: bool) -> Sequence[str]:
+        """Lark that defines `rule` as all that lies between the tags. A schema of `None` allows any arguments."""
 
 
 HERMES = JsonCalls("<tool_call>", "</tool_call>", listed=False)

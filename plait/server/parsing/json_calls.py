@@ -18,6 +18,10 @@ class JsonCalls:
     listed: bool
 
     @property
+    def head(self) -> str:
+        return "[" if self.listed else "{"
+
+    @property
     def repeats(self) -> bool:
         return not self.listed
 
@@ -32,16 +36,17 @@ class JsonCalls:
         yield from cursor.close(self.closer)
         return False, last_piece
 
-    def rules(self, schemas: Mapping[str, Any], single: bool) -> list[str]:
+    def rules(self, rule: str, schemas: Mapping[str, Any], single: bool) -> list[str]:
         calls = []
         for name, schema in schemas.items():
             head = f'{{"name": {literal(name)}, "arguments": '
             arguments = {} if schema is None else schema
             closed = {"additionalProperties": False} if "properties" in arguments else {}
             calls.append(f'{literal(head)} {json_value({**closed, **arguments, "type": "object"})} "}}"')
-        listing = '"[" call "]"' if single else '"[" call (", " call)* "]"'
-        body = listing if self.listed else r'"\n" call "\n"'
-        return [f"body: {body}", f"call: {' | '.join(calls)}"]
+        call = f"{rule}_call"
+        listing = f'"[" {call} "]"' if single else f'"[" {call} (", " {call})* "]"'
+        body = listing if self.listed else rf'"\n" {call} "\n"'
+        return [f"{rule}: {body}", f"{call}: {' | '.join(calls)}"]
 
 
 def _call(cursor: Cursor, announce: Callable[[str], None]) -> Reading[str]:

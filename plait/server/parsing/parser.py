@@ -19,6 +19,7 @@ class Syntax:
     form: CallForm | None = None
     functions: tuple[Function, ...] = ()
     single_call: bool = False
+    forced: bool = False  # the grammar of a forced call lets a few stray characters follow the opening tag
     constrained: bool = False  # a grammar takes over exactly at the closing tag
 
 
@@ -83,6 +84,8 @@ class OutputParser:
         self._begun = False
         try:
             yield from cursor.expect(form.opener)
+            if self._syntax.forced:
+                yield from cursor.until((form.head,), lambda stray: None)
             more = True
             while more:
                 more, last_piece = yield from form.read(cursor, self._schemas, self._announce, first=not self._begun)

@@ -18,7 +18,7 @@ from urllib.parse import unquote
 from pydantic_core import from_json
 
 from plait.server.parsing.cursor import Cursor, Malformed, Reading
-from plait.server.parsing.lark import json_value, literal
+from plait.server.parsing.lark import ANNOTATIONS, json_value, literal
 from plait.server.schema import invalid
 
 JsonSchema = dict[str, Any]
@@ -34,7 +34,6 @@ _TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
-_NOTES = {"title", "description", "default", "examples"}
 # Keywords that relate parameters to each other, which a grammar of one rule for each parameter cannot enforce.
 _JOINT_KEYWORDS = (
     *("anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties"),
@@ -45,12 +44,13 @@ _JOINT_KEYWORDS = (
 class XmlCalls:
     opener = "<tool_call>"
     closer = "</tool_call>"
+    head = "<function="
     repeats = True
 
     def read(
         self, cursor: Cursor, schemas: Mapping[str, Any], announce: Callable[[str], None], *, first: bool
     ) -> Reading[tuple[bool, str]]:
-        yield from cursor.expect("<function=")
+        yield from cursor.expect(self.head)
         name = yield from _name(cursor)
         root = schemas.get(name, {})
         properties = _properties(root)
@@ -69,18 +69,19 @@ class XmlCalls:
             announce(name)
         return False, "}" if keys else "{}"
 
-    def rules(self, schemas: Mapping[str, Any], single: bool) -> list[str]:
-        calls = [
-            f'{literal(f"<function={name}>")} "\\n" {" ".join(_parameter_rules(name, schema))}'
-            for name, schema in schemas.items()
-        ]
+    def rules(self, rule: str, schemas: Mapping[str, Any], single: bool) -> list[str]:
+        terminals: list[str] = []
+        calls = []
+        for name, schema in schemas.items():
+            head = literal(f"\n{self.head}{name}>\n")  # one terminal, since the lexer never backs out of a longer one
+            calls.append(" ".join([head, *_parameter_rules(name, schema, terminals)]))
         return [
-            rf'body: "\n" ({" | ".join(calls)}) "</function>\n"',
+            rf'{rule}: ({" | ".join(calls)}) "</function>\n"',
             r'end: "\n</parameter>\n"',
-            # A model that knows the form starts a value on a new line, and will end it. One that does not would
-            # write on until max_tokens, so it gets one short line.
-            r'text: "\n" lines "\n" | /[^\n<]{1,40}/ end',
+            r'text: "\n" lines "\n"',
             r"lines[lazy]: /(?s:.*)<\/parameter>/",
+            r"UNCLOSED: ~/(?s:.*)<\/parameter>(?s:.*)/",
+            *terminals,
         ]
 
 
@@ -151,7 +152,7 @@ def _resolved(schema: Any, root: JsonSchema) -> JsonSchema:
     for step in unquote(reference).split("/")[1:]:
         target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     rest = {key: value for key, value in schema.items() if key != "$ref"}
-    return target | rest if isinstance(target, dict) and not target.keys() & rest.keys() - _NOTES else schema
+    return target | rest if isinstance(target, dict) and not target.keys() & rest.keys() - ANNOTATIONS else schema
 
 
 def _properties(root: JsonSchema) -> JsonSchema:
@@ -164,7 +165,7 @@ def _branches(schema: Any, root: JsonSchema, depth: int = 2) -> list[JsonSchema]
     schema = _resolved(schema, root)
     for keyword in ("anyOf", "allOf", "oneOf"):
         options = schema.get(keyword)
-        alone = schema.keys() - _NOTES == {keyword}
+        alone = schema.keys() - ANNOTATIONS == {keyword}
         if depth and alone and isinstance(options, list) and (keyword == "anyOf" or len(options) == 1):
             return [branch for option in options for branch in _branches(option, root, depth - 1)]
     if "const" in schema:
@@ -177,7 +178,7 @@ def _branches(schema: Any, root: JsonSchema, depth: int = 2) -> list[JsonSchema]
     return [{**schema, "type": kind if isinstance(kind, str) else None} for kind in types] or [schema | {"type": None}]
 
 
-def _parameter_rules(name: str, root: JsonSchema | None) -> Iterator[str]:
+def _parameter_rules(name: str, root: JsonSchema | None, terminals: list[str]) -> Iterator[str]:
     schema = _resolved(root, root or {})
     if keyword := next((keyword for keyword in (*_JOINT_KEYWORDS, "$ref") if keyword in schema), None):
         raise invalid("tools", f"{keyword} at the top of the parameters of {name} cannot be enforced for this model")
@@ -192,14 +193,14 @@ def _parameter_rules(name: str, root: JsonSchema | None) -> Iterator[str]:
         if not key or key != key.strip() or set(key) & set("<>\n"):
             raise invalid("tools", f"this model cannot write the parameter name {key!r} of {name}")
         branches = _branches(properties.get(key, schema.get("additionalProperties")), root)
-        values = " | ".join(rule for branch in branches for rule in _value_rules(branch, root))
+        values = " | ".join(rule for branch in branches for rule in _value_rules(branch, root, terminals))
         if not values:
             raise invalid("tools", f"no value fits the parameter {key!r} of {name}")
         yield f"({literal(f'<parameter={key}>')} ({values})){'' if key in required else '?'}"
 
 
-def _value_rules(branch: JsonSchema, root: JsonSchema) -> Iterator[str]:
-    """Each way to write a value, from after its opening tag to after its closing one."""
+def _value_rules(branch: JsonSchema, root: JsonSchema, terminals: list[str]) -> Iterator[str]:
+    """Each way to write a value, from after its opening tag to after its closing one. Adds the terminals they need."""
     kind = branch["type"]
     if kind in ("boolean", "null"):
         for value in (True, False) if kind == "boolean" else (None,):
@@ -219,7 +220,8 @@ def _value_rules(branch: JsonSchema, root: JsonSchema) -> Iterator[str]:
         least, most = branch.get("minLength", 0), branch.get("maxLength", "")
         if not isinstance(least, int) or not (most == "" or isinstance(most, int)):
             raise invalid("tools", "minLength and maxLength should be integers")
-        # The tag is part of the pattern, so that the lexer need not guess which newline is the last.
-        yield rf'"\n" /(?:[^<]|<[^\/<]){{{least},{most}}}\n<\/parameter>\n/'
+        # The tag is part of the terminal, so that the lexer need not guess which newline is the last.
+        terminals.append(rf'TEXT_{least}_{most}: (/(?s:.){{{least},{most}}}/ & UNCLOSED) "\n</parameter>\n"')
+        yield rf'"\n" TEXT_{least}_{most}'
     else:
         yield "text"

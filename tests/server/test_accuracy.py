@@ -1,0 +1,89 @@
+"""Whole servers against outside references."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import torch
+
+from tests.support.serving import serving, tool
+
+pytestmark = pytest.mark.slow
+
+CPU = ("--device", "cpu", "--dtype", "float32")
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_POOLS = {"nemotron-h-tiny": 2_400_000, "nemotron-3-tiny": 1_400_000}  # seven blocks each
+
+
+@pytest.mark.parametrize("name", SMALL_POOLS)
+@pytest.mark.parametrize("setting", ["default", "16 a step", "100 a step", "small pool"])
+def test_tiny_checkpoints_reproduce_their_references(shared, name, setting):
+    flags = {
+        "default": (),
+        "16 a step": ("--max-num-batched-tokens", 16),
+        "100 a step": ("--max-num-batched-tokens", 100),
+        "small pool": ("--kv-cache-memory-bytes", SMALL_POOLS[name], "--max-model-len", 768),
+    }[setting]
+    folder = shared / "checkpoints" / name
+    cases = json.loads((folder / "expected.json").read_text())
+    with serving(folder, *CPU, *flags) as server:
+
+        def check(batch, echo, salt):
+            fields = {"temperature": 0, "max_tokens": 40, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+            reply = server.complete([case["prompt"] for case in batch], echo=echo, cache_salt=salt, **fields)
+            for case, choice in zip(batch, reply["choices"], strict=True):
+                assert choice["token_ids"] == case["greedy"]
+                expected = case["logprobs"] if echo else case["logprobs"][-40:]
+                assert choice["logprobs"]["token_logprobs"][echo:] == pytest.approx(expected, abs=2e-4)
+            usage = reply["usage"]
+            assert usage["prompt_tokens"] == sum(len(case["prompt"]) for case in batch)
+            assert usage["completion_tokens"] == 40 * len(batch)
+            assert usage["prompt_tokens_details"]["cached_tokens"] < usage["prompt_tokens"]
+
+        check(cases, True, "together")
+        with ThreadPoolExecutor(len(cases)) as pool:  # at once again, on separate connections, with cache hits
+            list(pool.map(lambda case: check([case], False, "together"), cases))
+        if setting == "default":
+            for number, case in enumerate(cases):
+                check([case], True, f"alone {number}")
+        if setting == "small pool":
+            check(cases[::-1], True, "reversed")
+            check(cases * 2, True, "twice")
+            assert server.metric("num_preemptions_total") > 0
+        server.wait_until_idle()
+
+
+@pytest.fixture(scope="module")
+def smol():
+    """SmolLM2's tokenizer and model in transformers, and an SDK client of plait serving it."""
+    transformers = pytest.importorskip("transformers", minversion="5.26")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{SMOL} cannot be downloaded: {error}")
+    with serving(SMOL, *CPU) as server, openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+        yield tokenizer, model, client
+
+
+@pytest.mark.parametrize(
+    "question", ["What is the capital of France?", "Write a Python function that adds two numbers."]
+)
+def test_smollm2_chats_as_in_transformers(smol, question):
+    tokenizer, model, client = smol
+    messages = [{"role": "user", "content": question}]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    expected = model.generate(**inputs, do_sample=False, max_new_tokens=24)[0, inputs["input_ids"].shape[1] :]
+    request = {"model": SMOL, "messages": messages, "temperature": 0, "max_tokens": 24}
+    (choice,) = client.chat.completions.create(**request, extra_body={"return_token_ids": True}).choices
+    assert choice.token_ids == expected.tolist()
+    streamed = "".join(c.choices[0].delta.content or "" for c in client.chat.completions.create(**request, stream=True))
+    assert choice.message.content == streamed == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_smollm2_makes_a_forced_call_though_its_template_has_no_tools(smol):
+    messages = [{"role": "user", "content": "What time is it in Oslo?"}]
+    request = {"model": SMOL, "messages": messages, "temperature": 0, "max_tokens": 60}
+    (choice,) = smol[2].chat.completions.create(**request, tools=[tool()], tool_choice="required").choices
+    assert json.loads(choice.message.tool_calls[0].function.arguments) == {"city": "Oslo"}

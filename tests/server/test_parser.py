@@ -1,0 +1,205 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from plait.server.conversation import Function
+from plait.server.parsing.blocks import Blocks, gather, text_of
+from plait.server.parsing.forms import HERMES, NANO_V2, XML
+from plait.server.parsing.parser import OutputParser, Syntax
+from tests.support.serving import xml_call
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string"},
+        "count": {"type": "integer"},
+        "ratio": {"type": "number"},
+        "flag": {"type": "boolean"},
+        "items": {"type": "array"},
+        "note": {"type": ["string", "null"]},
+        "limit": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+        "either": {"type": ["string", "integer"]},
+        "code": {"$ref": "#/$defs/code"},
+        "day": {"type": "string", "format": "date"},
+    },
+    "$defs": {"code": {"enum": ["1", "2"]}},
+}
+FUNCTIONS = (Function.parse({"name": "f", "parameters": SCHEMA}),)
+
+
+def parts_of(pieces, form=XML, reasoning="absent", **syntax):
+    parser = OutputParser(Syntax(reasoning, form, FUNCTIONS, **syntax))
+    return [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", last=True)
+
+
+def streamed_blocks(parts):
+    """All that a streaming client sees, calls that broke off included."""
+    blocks = Blocks()
+    list(blocks.add(parts))
+    return [(block.kind, block.name, block.text, block.whole) for block in blocks.all]
+
+
+def parse(text, **syntax):
+    """Reasoning, content and calls, after checking that no split of the text changes them."""
+    whole = parts_of([text], **syntax)
+    for pieces in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
+        assert streamed_blocks(parts_of(pieces, **syntax)) == streamed_blocks(whole), pieces
+    blocks = gather(whole)
+    calls = [(block.name, json.loads(block.text)) for block in blocks if block.kind == "call"]
+    return text_of(blocks, "reasoning"), text_of(blocks, "content"), calls
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "text", "expected"),
+    [
+        ("open", "a\nb\n</think>\n\nc\n", ("a\nb", "c\n")),
+        ("open", "never closed </thin", ("never closed </thin", "")),
+        ("open", "</think>  indented", ("", "  indented")),
+        ("open", "a</think>b</think>c", ("a", "b</think>c")),
+        ("open", "use <tool_call> here</think>ok", ("use <tool_call> here", "ok")),
+        ("possible", "\n<think>\na</think>b", ("a", "b")),
+        ("possible", " <thin king", ("", " <thin king")),
+        ("absent", "<think>a</think>b", ("", "<think>a</think>b")),
+    ],
+)
+def test_reasoning_is_split_from_the_answer(reasoning, text, expected):
+    assert parse(text, reasoning=reasoning) == (*expected, [])
+
+
+@pytest.mark.parametrize("after", ["", "\n</think>\n"])
+def test_a_call_may_start_before_the_reasoning_is_closed(after):
+    assert parse("hm\n" + xml_call("f", count=1) + after, reasoning="open") == ("hm", "", [("f", {"count": 1})])
+
+
+def test_a_constrained_answer_is_kept_exactly():
+    assert parse("a</think>\n b", reasoning="open", form=None, constrained=True) == ("a", "\n b", [])
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("text", "007", "007"),
+        ("text", "null", "null"),
+        ("text", '"quoted"', '"quoted"'),
+        ("text", '\n  a "b" \\ <c> é😀\n', '\n  a "b" \\ <c> é😀\n'),
+        ("text", "", ""),
+        ("text", "</tool_call>", "</tool_call>"),
+        ("count", "-12", -12),
+        ("count", "many", "many"),
+        ("ratio", "1e-3", 0.001),
+        ("ratio", "NaN", "NaN"),
+        ("ratio", "1e999", "1e999"),
+        ("flag", "True", True),
+        ("flag", "false", False),
+        ("items", '[1, {"a": null}]', [1, {"a": None}]),
+        ("items", "['a', True]", ["a", True]),
+        ("note", "None", None),
+        ("note", "null", None),
+        ("note", "nullable", "nullable"),
+        ("note", "5", "5"),
+        ("limit", "None", None),
+        ("limit", "3", 3),
+        ("either", "3", 3),
+        ("either", "true", "true"),
+        ("code", "1", "1"),
+        ("day", "2024-01-02", "2024-01-02"),
+        ("day", '"2024-01-02"', "2024-01-02"),
+        ("undeclared", "[1]", [1]),
+    ],
+)
+def test_xml_values_are_typed_by_the_schema(key, written, value):
+    _, content, [(name, arguments)] = parse(xml_call("f", **{key: written}))
+    assert (content, name, json.dumps(arguments)) == ("", "f", json.dumps({key: value}))
+
+
+ARGUMENTS = {"text": 'a "}" </b>', "count": 2}
+FIRST, SECOND = json.dumps({"name": "f", "arguments": ARGUMENTS}), '{"name": "g", "arguments": {}}'
+TWO_CALLS = [
+    (XML, xml_call("f", **ARGUMENTS) + "\n" + xml_call("g")),
+    (HERMES, f"<tool_call>\n{FIRST}\n</tool_call>\n<tool_call>{SECOND}</tool_call>"),
+    (NANO_V2, f"<TOOLCALL>[{FIRST}, {SECOND}]</TOOLCALL>"),
+]
+
+
+@pytest.mark.parametrize(("form", "text"), TWO_CALLS)
+def test_parallel_calls_follow_content(form, text):
+    assert parse(f"Let me see.\n\n{text}\n", form=form) == ("", "Let me see.", [("f", ARGUMENTS), ("g", {})])
+    assert parse(text, form=form, single_call=True) == ("", "", [("f", ARGUMENTS)])
+    assert parse(text.removesuffix(form.closer), form=form)[2] == [("f", ARGUMENTS), ("g", {})]
+    assert parse(text, form=None) == ("", text, [])
+
+
+@pytest.mark.parametrize(("form", "text"), TWO_CALLS)
+def test_arguments_stream_before_the_call_ends(form, text):
+    parser = OutputParser(Syntax("absent", form, FUNCTIONS))
+    parts = parser.feed(text[: text.index("</b>")])
+    assert parts[0] == ("call", "f")
+    assert "".join(part.text for part in parts[1:]) == r'{"text": "a \"}\" '
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"arguments": {"a": 1}, "name": "f"}',
+        r'{"name": "f", "arguments": "{\"a\": 1}"}',
+        '{"name":"f","parameters":{"a":1}}',
+    ],
+)
+def test_json_calls_in_other_spellings(body):
+    assert parse(f"<tool_call>{body}</tool_call>", form=HERMES) == ("", "", [("f", {"a": 1})])
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (XML, "a <tool_call> b"),
+        (XML, "a \n<tool_ca"),
+        (XML, "<tool_call>\n<function=>\n</function>\n</tool_call>"),
+        (XML, "a\n<tool_call>\n<function=f>\n<parameter=text>\ncut sho"),
+        (XML, "<tool_call>\n<function=f>\n<parameter=count>\n1\n</parameter>\nand</function>\n</tool_call> b"),
+        (XML, xml_call("f", count=1, flag=True).replace("flag", "count")),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": }}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": 1</tool_call> b'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {}} and</tool_call>'),
+        (HERMES, '<tool_call>{"arguments": {}}</tool_call>'),
+        (NANO_V2, '<TOOLCALL>[{"name": "f", "arguments": [1]}]</TOOLCALL>'),
+        (NANO_V2, "<TOOLCALL>[]</TOOLCALL>"),
+    ],
+)
+def test_what_is_not_a_call_comes_back_as_content(form, text):
+    assert parse(text, form=form) == ("", text, [])
+    for kind, _, arguments, _ in streamed_blocks(parts_of(list(text), form=form)):
+        if kind == "call":  # a client that saw it begin must not be able to run it
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(arguments)
+
+
+FRAGMENTS = [
+    *(
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        "</tool_call>",
+        "<TOOLCALL>[",
+        "]</TOOLCALL>",
+        "<function=f>",
+        "</function>",
+    ),
+    *("<parameter=text>", "<parameter=note>", "<parameter=count>", "</parameter>", '{"name": "f", "arguments": '),
+    *(FIRST, xml_call("f", count=1), "null", *'\n <>{},"\\1é'),
+]
+
+
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(
+    text=st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join),
+    form=st.sampled_from([XML, HERMES, NANO_V2]),
+    reasoning=st.sampled_from(["open", "possible", "absent"]),
+)
+def test_no_split_changes_the_result_and_no_text_is_lost(text, form, reasoning):
+    _, content, calls = parse(text, form=form, reasoning=reasoning)
+    if reasoning == "absent" and not calls:
+        assert content == text

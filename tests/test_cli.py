@@ -1,0 +1,54 @@
+import dataclasses
+import sys
+
+import pytest
+
+from plait import cli
+from plait.options import EngineOptions
+from plait.server.service import ServerOptions
+
+
+@pytest.fixture
+def plait(monkeypatch):
+    """Runs the command, and returns the arguments that it would start its work with."""
+    calls = []
+    for target in ("plait.server.serve.run", "plait.bench.step.run"):
+        monkeypatch.setattr(target, lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(cli, "log_to_stderr", lambda: None)
+    for name in ("PLAIT_API_KEY", "VLLM_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["plait", *line.split()])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code or calls.pop()
+
+    return run
+
+
+def test_defaults(plait):
+    assert plait("serve a/b") == (EngineOptions("a/b"), ServerOptions(), "127.0.0.1", 8000)
+
+
+def test_a_vllm_launch_line(plait, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "key")
+    options, server, _, port = plait(
+        "serve a/b --port 1 --max_model_len 99 --no-enable-prefix-caching --enforce-eager --served-model-name n"
+        " --trust-remote-code --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser nano_v3"
+    )
+    assert options == EngineOptions("a/b", max_model_len=99, enable_prefix_caching=False, enforce_eager=True)
+    assert (server, port) == (ServerOptions(["n"], "key"), 1)
+
+
+def test_bench_step_shares_the_engine_flags(plait):
+    arguments = plait("bench step m --dtype float32 --decode 2 --context 64 --json")
+    assert arguments == (EngineOptions("m", dtype="float32"), "2", "1x512,4x2048", 64, True, False)
+
+
+def test_a_mistake_is_one_line(plait):
+    assert plait("serve m --max-num-seqs 0") == "error: --max-num-seqs must be a positive integer, not 0"
+
+
+def test_every_engine_flag_has_help():
+    assert cli._ENGINE_HELP.keys() == {field.name for field in dataclasses.fields(EngineOptions)}
