@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import itertools
 import json
 import re
@@ -156,6 +157,7 @@ def run(options: EngineOptions, decode: str, prefill: str, context: int, as_json
 
     ceilings = Ceilings.measure(runtime.device, runtime.dtype)
     bench = StepBench(Engine(options), ceilings, profile=profile)
+    gc.freeze()  # as the server's engine process does
     card = torch.cuda.get_device_name() if runtime.device.type == "cuda" else "CPU"
     print(
         f"{card}: read {ceilings.bytes_per_second / 1e12:.3g} TB/s, {ceilings.flops_per_second / 1e12:.3g} TFLOP/s",

@@ -27,9 +27,17 @@ class Linear:
     @classmethod
     def joined(cls, loader: Loader, outputs: Mapping[str, int], in_features: int, *, bias: bool = False) -> Linear:
         """Several linears of one input as a single product, their outputs side by side."""
-        parts = [cls.load(loader, name, size, in_features, bias=bias) for name, size in outputs.items()]
-        biases = [part.bias for part in parts if part.bias is not None]
-        return cls(torch.cat([part.weight for part in parts]), torch.cat(biases) if bias else None, loader.runtime)
+        weight = torch.empty(
+            sum(outputs.values()), in_features, dtype=loader.runtime.dtype, device=loader.runtime.device
+        )
+        joined, start = cls(weight, weight.new_empty(len(weight)) if bias else None, loader.runtime), 0
+        for name, size in outputs.items():
+            part = cls.load(loader, name, size, in_features, bias=bias)
+            weight[start : start + size] = part.weight
+            if joined.bias is not None and part.bias is not None:
+                joined.bias[start : start + size] = part.bias
+            start += size
+        return joined
 
     def __call__(
         self, x: Tensor, *, relu2: bool = False, dtype: torch.dtype | None = None, out: Tensor | None = None

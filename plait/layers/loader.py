@@ -40,7 +40,8 @@ class Loader(ABC):
     """Layers pull their weights by checkpoint name.
 
     A model is built twice: first on the meta device, which checks every name and shape and weighs the model
-    before a byte is read, and then for real. So a constructor must not look at values.
+    before a byte is read, and then for real. So a constructor must not look at values, and is quicker if it does no
+    arithmetic on meta tensors, for which torch imports its whole compiler.
     """
 
     def __init__(self, runtime: Runtime) -> None:

@@ -49,7 +49,8 @@ class Mamba2(Mixer):
             loader.tensor(f"{name}.{part}", (heads,), dummy=dummy, dtype=torch.float32)
             for part, dummy in (("A_log", Dummy.LOG_DECAY), ("D", Dummy.ONES), ("dt_bias", Dummy.STEP_BIAS))
         )
-        self.space = StateSpace(-a_log.exp(), d, dt_bias, head_size, state_size, groups, dt_limit)
+        rates = a_log if a_log.is_meta else -a_log.exp()
+        self.space = StateSpace(rates, d, dt_bias, head_size, state_size, groups, dt_limit)
         self.norm_weight = loader.tensor(f"{name}.norm.weight", (inner,), dummy=Dummy.ONES)
         self.out_proj = Linear.load(loader, f"{name}.out_proj", hidden, inner, bias=bias)
 
@@ -61,7 +62,7 @@ class Mamba2(Mixer):
             "window": Buffer((window_length(taps, width), channels), dtype),
             "tail_x": Buffer((tail_length(width), space.heads * space.head_size), dtype),
             "tail_b": Buffer((tail_length(width), space.groups * space.state_size), dtype),
-            "tail_delta": Buffer((space.heads, tail_length(width)), torch.float32),
+            "tail_delta": Buffer((tail_length(width), space.heads), torch.float32),
         }
 
     def forward(self, x: Tensor, batch: ForwardBatch, memory: Memory) -> PartialSum:

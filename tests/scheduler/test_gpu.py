@@ -9,7 +9,7 @@ import torch
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.reference import reference_logits
-from tests.support.serving import Driver, random_tokens, values
+from tests.support.driver import Driver, random_tokens, values
 
 pytestmark = pytest.mark.gpu
 

@@ -20,7 +20,7 @@ class Picking(Tuner):
         self.index = index
 
     def run(self, kernel, shape, bucket, candidates, attempt):
-        return attempt(candidates[self.index % len(candidates)])
+        return super().run(kernel, shape, bucket, [candidates[self.index % len(candidates)], *candidates], attempt)
 
 
 def poisoned(*shape, dtype, device):

@@ -26,7 +26,7 @@ class SplitConfig(NamedTuple):
     stages: int
 
 
-CANDIDATES = (SplitConfig(4, 3), SplitConfig(4, 5), SplitConfig(2, 3), SplitConfig(4, 1))
+CANDIDATES = (SplitConfig(4, 2), SplitConfig(4, 5), SplitConfig(4, 1))
 
 
 def decode_attention_twin(q: Tensor, cache: Tensor, scale: float, out: Tensor, batch: ForwardBatch) -> None:

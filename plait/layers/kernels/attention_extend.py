@@ -22,7 +22,7 @@ class ExtendConfig(NamedTuple):
     stages: int
 
 
-CANDIDATES = (ExtendConfig(64, 4, 3), ExtendConfig(128, 8, 3), ExtendConfig(128, 8, 5), ExtendConfig(64, 4, 1))
+CANDIDATES = (ExtendConfig(64, 4, 5), ExtendConfig(128, 8, 5), ExtendConfig(256, 8, 5), ExtendConfig(64, 4, 1))
 
 TWIN_TILE = 512  # bounds the twin's mask
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch
 from plait.layers.kernels.launch import cdiv, chain, launch, power_of_2, silu, tl, triton, uses_triton
-from plait.layers.kernels.records import CACHED, RECORD, ROW, SLOT, SOURCE, STOPS, TOKENS, find_tile, read_stop
+from plait.layers.kernels.records import CACHED, RECORD, ROW, SOURCE, STOPS, TOKENS, find_tile, read_stop
 
 BLOCK = 512
 

@@ -2,7 +2,7 @@
 
 out = f(x·Wᵀ + bias),   f the identity or relu²
 
-With few rows the product is a read of W. Our kernel starts that read while its predecessors still run, and may split
+With few rows the product is a read of W. Our kernels are in place before their predecessors end, and may split
 the inner dimension into parts that the next add-norm sums. With many rows it saves relu² a pass over memory. cuBLAS
 is a candidate too, except in deterministic mode: there, every output is summed in one order whatever the rows.
 """
@@ -28,8 +28,7 @@ class Tiles(NamedTuple):
     warps: int = 4
     stages: int = 3
     parts: int = 1
-    copy_engine: int = 0
-    prefetch: int = 0
+    copy_engine: int = 0  # above 0: the tiled kernel, with this many programs on each multiprocessor
 
 
 CUBLAS = Tiles(0)
@@ -41,11 +40,11 @@ def matmul_twin(x: Tensor, weight: Tensor, bias: Tensor | None, *, relu2: bool =
 
 
 @triton.jit
-def _prefetch(weight, n, start, N, K, ELEMENTS: tl.constexpr):
-    """Asks the L2 cache for the first ELEMENTS of each of these rows of W."""
-    at = weight + tl.minimum(n, N - 1).to(tl.int64)[:, None] * K
-    at += tl.minimum(start + tl.arange(0, ELEMENTS // 64) * 64, K - 1)[None, :]
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [at], tl.int32, is_pure=False, pack=1)
+def _follow(PDL: tl.constexpr):
+    """As `chain`, but in the other order, so that at most one product's successors crowd the multiprocessors."""
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -61,16 +60,13 @@ def _finish(acc, bias, n, N, part, RELU2: tl.constexpr):
 def _stream(
     x, weight, bias, out, rows, N, K, x_stride,
     RELU2: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    PREFETCH: tl.constexpr, PDL: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     n, k, part = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K), tl.program_id(2)
     steps, parts = tl.cdiv(K, BLOCK_K), tl.num_programs(2)
     first, last = steps * part // parts, steps * (part + 1) // parts
-    if PDL:
-        if PREFETCH:
-            _prefetch(weight, n, first * BLOCK_K, N, K, PREFETCH)
-        tl.extra.cuda.gdc_wait()
+    _follow(PDL)
     x += m.to(tl.int64)[:, None] * x_stride + k[None, :]
     weight += n.to(tl.int64)[None, :] * K + k[:, None]
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
@@ -81,33 +77,20 @@ def _stream(
             weight + step * BLOCK_K, mask=(n[None, :] < N) & (k[:, None] < left), other=0, eviction_policy="evict_first"
         )
         acc = dot(a, w, acc)
-    if PDL:  # only now, so that the next product's prefetch fills the gap between the two
-        tl.extra.cuda.gdc_launch_dependents()
     target = out + (part * rows + m).to(tl.int64)[:, None] * N + n[None, :]
     tl.store(target, _finish(acc, bias, n, N, part, RELU2), mask=(m[:, None] < rows) & (n[None, :] < N))
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _tiled(
-    x, w, weight, bias, out, rows, N, K,
+    x, w, bias, out, rows, N, K,
     RELU2: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PARTS: tl.constexpr,
-    PREFETCH: tl.constexpr, PDL: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """Programs stay on their multiprocessor and take tile after tile. x, w and out are tensor descriptors."""
     tiles_m, tiles_n = tl.cdiv(rows, BLOCK_M), tl.cdiv(N, BLOCK_N)
     steps = tl.cdiv(tl.cdiv(K, BLOCK_K), PARTS)
-    if PDL:
-        if PREFETCH:
-            ahead = tl.program_id(0) // tiles_m
-            _prefetch(
-                weight,
-                ahead % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N),
-                ahead // tiles_n * steps * BLOCK_K,
-                N,
-                K,
-                PREFETCH,
-            )
-        tl.extra.cuda.gdc_wait()
+    _follow(PDL)
     for work in tl.range(tl.program_id(0), tiles_m * tiles_n * PARTS, tl.num_programs(0), flatten=True):
         # Neighbouring tiles form a band of 16 row blocks, which stays in L2 while W streams past it.
         part, tile = work // (tiles_m * tiles_n), work % (tiles_m * tiles_n)
@@ -124,8 +107,6 @@ def _tiled(
             [part, m, n], left.reshape(1, BLOCK_M, BLOCK_N // 2)
         )  # in halves, which leaves shared memory for another stage
         out.store([part, m, n + BLOCK_N // 2], right.reshape(1, BLOCK_M, BLOCK_N // 2))
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
 
 
 @functools.cache
@@ -149,7 +130,7 @@ def multiply(
         if relu2:
             activate(out[0], gated=False)
         return out
-    options = {"RELU2": relu2, "BLOCK_M": tiles.m, "BLOCK_N": tiles.n, "BLOCK_K": tiles.k, "PREFETCH": tiles.prefetch}
+    options = {"RELU2": relu2, "BLOCK_M": tiles.m, "BLOCK_N": tiles.n, "BLOCK_K": tiles.k}
     options |= {"num_warps": tiles.warps, "num_stages": tiles.stages}
     grid = (cdiv(rows, tiles.m), cdiv(N, tiles.n), tiles.parts)
     if tiles.copy_engine:
@@ -158,7 +139,7 @@ def multiply(
         describe = TensorDescriptor.from_tensor
         launch(
             _tiled, (min(grid[0] * grid[1] * grid[2], _multiprocessors() * tiles.copy_engine),),
-            describe(x, [tiles.m, tiles.k]), describe(weight, [tiles.n, tiles.k]), weight, bias,
+            describe(x, [tiles.m, tiles.k]), describe(weight, [tiles.n, tiles.k]), bias,
             describe(out, [1, tiles.m, tiles.n // 2]), rows, N, K, PARTS=tiles.parts, **options,
         )  # fmt: skip
     else:
@@ -169,13 +150,24 @@ def multiply(
 @functools.cache
 def candidates(rows: int, N: int, K: int, itemsize: int, split: bool, relu2: bool, fixed: bool) -> tuple[Tiles, ...]:
     """For a bucket of rows; `split` allows several parts and `fixed` asks for one order of summation."""
-    if itemsize > 2:
-        return (Tiles(32, 32, 32),) if fixed or not is_hopper() else (CUBLAS,)
-    if fixed:
-        return (Tiles(64, 32, 128, stages=5, prefetch=1024) if rows <= 128 else Tiles(128, 128, 64, 8, 4),)
-    if rows <= 16:
-        return (Tiles(16, 32, 256, prefetch=1024), CUBLAS)
-    return (CUBLAS,)
+    if itemsize > 2 or N % 8 or K % 8 or not is_hopper():
+        return (Tiles(32, 32, 32),) if fixed else (CUBLAS,)
+    tall, large = Tiles(128, 128, 64, 4, 6, 1, 1), Tiles(128, 256, 64, 8, 4, 1, 1)
+    if fixed:  # these all add 16 columns at a time, in order, with the same instruction
+        if rows <= 128:
+            return (Tiles(64, 32, 128, 4, 4, 1, 2) if N < 8192 else Tiles(64, 128, 64, 4, 4, 1, 2),)
+        return (tall if rows <= 512 else large,)
+    if rows > 128:
+        return (CUBLAS, large, tall) if relu2 else (CUBLAS,)
+    two, four = (2, 4) if split and K >= 2048 else (1, 1)
+    if rows == 128:
+        return CUBLAS, tall._replace(parts=four), Tiles(128, 64, 64, 4, 4, four, 2)
+    deep, broad = Tiles(64, 64, 128, 4, 6, two, 1), Tiles(64, 128, 64, 4, 4, four, 2)
+    if rows == 64:
+        return deep, broad, Tiles(64, 128, 128, 4, 4, four, 1), Tiles(64, 32, 128, 4, 4, two, 2), CUBLAS
+    narrow, wide = Tiles(rows, 32, 256, 4, 3, two), Tiles(rows, 64, 128, 4, 3, four)
+    others = (Tiles(16, 64, 256, 4, 3, two), Tiles(16, 32, 512, 4, 3)) if rows == 16 else (deep, broad)
+    return *((wide, narrow) if N > 8192 else (narrow, wide)), wide._replace(stages=4), *others, CUBLAS
 
 
 def matmul(

@@ -3,6 +3,8 @@
 The tail is a ring of the x, B and Δ that came after the checkpoint, token t in row t mod its length. A step appends
 its tokens and evaluates the run from the checkpoint. If its first token, the one that is certain, completes a multiple
 of FOLD, the tail up to there is folded in. Drafts are never folded, so rejecting one only moves the cursor.
+
+One kernel does all that concerns the tail, so that the other has little to do but stream the checkpoints.
 """
 
 from __future__ import annotations
@@ -23,16 +25,24 @@ from plait.sizes import FOLD
 class Tails(NamedTuple):
     x: Tensor  # [slots, length, heads·head_size]
     b: Tensor  # [slots, length, groups·state_size]
-    delta: Tensor  # float32 [slots, heads, length]
+    delta: Tensor  # float32 [slots, length, heads]
+
+
+class TailConfig(NamedTuple):
+    heads: int
+    warps: int
 
 
 class DecodeConfig(NamedTuple):
-    block_p: int
+    channels: int  # a program streams this many rows of the checkpoint
     warps: int
-    registers: int = 255
+    registers: int
 
 
-CANDIDATES = (DecodeConfig(32, 2), DecodeConfig(16, 1), DecodeConfig(64, 4), DecodeConfig(64, 4, 128))
+TAIL_CANDIDATES = (TailConfig(4, 1), TailConfig(2, 1), TailConfig(2, 2))
+CANDIDATES = (DecodeConfig(64, 4, 128), DecodeConfig(32, 2, 128), DecodeConfig(64, 4, 168))
+
+PIECE = 32  # columns of the checkpoint in one load: a warp then spans four rows, and sums them with few shuffles
 
 
 def tail_length(decode_width: int) -> int:
@@ -51,10 +61,10 @@ def ssm_decode_twin(
     x, b, c = space.split(xbc[rows])
     slots, ring = s["slot"].expand_as(new)[new], (s["cached"] + step)[new] % length
     tails.x[slots, ring], tails.b[slots, ring] = x[new], b[new]
-    tails.delta.mT[slots, ring] = space.step_sizes(dt[rows[new]])
+    tails.delta[slots, ring] = space.step_sizes(dt[rows[new]])
 
     position = s["folded"] + torch.arange(length, device=xbc.device)
-    stored = [part[s["slot"], position % length] for part in (tails.x, tails.b, tails.delta.mT)]
+    stored = [part[s["slot"], position % length] for part in tails]
     state = empty_unless(s["folded"] > 0, states[s["slot"][:, 0]])
     x, b, delta = (torch.where((position < s["cached"] + s["tokens"])[..., None], part, 0) for part in stored)
     out[rows[new]] = space.outputs(state, x, b, delta, c, s["cached"] - s["folded"] + step)[new].to(out.dtype)
@@ -66,24 +76,29 @@ def ssm_decode_twin(
 
 
 @triton.jit
-def _decode(
-    xbc, dt, A, D, dt_bias, states, tail_x, tail_b, tail_delta, out, table,
-    dt_stride, state_stride, tail_stride, delta_stride, low, high,
+def _tail(
+    xbc, dt, A, D, dt_bias, tail_x, tail_b, tail_delta, partial, factors, table,
+    dt_stride, tail_stride, delta_stride, low, high,
     H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr, LENGTH: tl.constexpr,
-    FOLD: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+    FOLD: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    blocks: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P
+    """Appends to the tail, and leaves in partial [sequences, WIDTH, H·P + G·N] y without the checkpoint's term, and C.
+
+    factors [sequences, WIDTH + 1 + FOLD, H] gets the checkpoint's decay up to each new token and then, for a fold,
+    its decay up to the fold and the weight of each entry of the tail.
+    """
+    blocks: tl.constexpr = (H // G + BLOCK_H - 1) // BLOCK_H
     row_width: tl.constexpr = H * P + 2 * G * N
-    head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    record = table + tl.program_id(1) * RECORD
+    s, group, block = tl.program_id(1).to(tl.int64), tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    record = table + s * RECORD
     row, tokens, slot = tl.load(record + ROW), tl.load(record + TOKENS), tl.load(record + SLOT).to(tl.int64)
     cached, folded = tl.load(record + CACHED), tl.load(record + FOLDED)
-    rate, skip, bias = tl.load(A + head), tl.load(D + head), tl.load(dt_bias + head)
-    p, n, j = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N), tl.arange(0, LENGTH)
-    # No other kernel of this step writes this checkpoint, so its read may start before they have finished.
-    cells = states + slot * state_stride + (head * P + p[:, None]) * N + n[None, :]
-    in_state = (p[:, None] < P) & (n[None, :] < N)
-    state = tl.load(cells, mask=in_state & (folded > 0), other=0, eviction_policy="evict_first").to(tl.float32)
+    member = block * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    head, is_head = group * (H // G) + member, member < H // G
+    rate, skip = tl.load(A + head, mask=is_head, other=0), tl.load(D + head, mask=is_head, other=0)
+    bias = tl.load(dt_bias + head, mask=is_head, other=0)
+    p, n, j = tl.arange(0, BLOCK_P)[None, :], tl.arange(0, BLOCK_N)[None, :], tl.arange(0, LENGTH)
+    channel, is_channel = head * P + p, is_head & (p < P)
     chain(PDL)
     if tokens == 0:
         return
@@ -92,45 +107,101 @@ def _decode(
     position = folded + j
     live, new = position < cached + tokens, (position >= cached) & (position < cached + tokens)
     ring, source = position % LENGTH, (row + position - cached).to(tl.int64)
-    group = head // (H // G)
-    x_ring = tail_x + slot * tail_stride + ring * (H * P) + head * P
-    b_ring = tail_b + slot * tail_stride + ring * (G * N) + group * N
-    delta_ring = tail_delta + slot * delta_stride + head * LENGTH + ring
-    x_at = tl.where(new, xbc + source * row_width + head * P, x_ring)
-    b_at = tl.where(new, xbc + source * row_width + H * P + group * N, b_ring)
-    x = tl.load(x_at[:, None] + p[None, :], mask=live[:, None] & (p[None, :] < P), other=0)
-    b = tl.load(b_at[:, None] + n[None, :], mask=live[:, None] & (n[None, :] < N), other=0)
-    raw = tl.load(dt + source * dt_stride + head, mask=new, other=0).to(tl.float32)
-    delta = tl.where(new, step_size(raw + bias, low, high), tl.load(delta_ring, mask=position < cached, other=0))
-    sums = tl.cumsum(delta, 0) * rate
+    tail_x += slot * tail_stride
+    tail_b += slot * tail_stride + group * N
+    delta_ring = tail_delta + slot * delta_stride + ring[None, :] * H + head
+    x_at = tl.where(new, xbc + source * row_width, tail_x + ring * (H * P))
+    b_at = tl.where(new, xbc + source * row_width + H * P + group * N, tail_b + ring * (G * N))
+    x = tl.load(x_at[None, :, None] + channel[:, None], mask=live[None, :, None] & is_channel[:, None], other=0)
+    b = tl.load(b_at[:, None] + n, mask=live[:, None] & (n < N), other=0)
+    raw = tl.load(dt + source[None, :] * dt_stride + head, mask=new[None, :] & is_head, other=0).to(tl.float32)
+    old = tl.load(delta_ring, mask=(position < cached)[None, :] & is_head, other=0)
+    delta = tl.where(new[None, :], step_size(raw + bias, low, high), old)  # [heads, entries], as are the weights
+    sums = tl.cumsum(delta, 1) * rate
+    factors += s * (WIDTH + 1 + FOLD) * H + head
+    count = (cached + 1) // FOLD * FOLD - folded  # the entries to fold, which the outputs then get from the checkpoint
+    last = tl.sum(tl.where(j[None, :] == count - 1, sums, 0), 1, keep_dims=True)
 
     for i in tl.static_range(WIDTH):
-        at, real = cached - folded + i, i < tokens
-        c_at = xbc + (row + i).to(tl.int64) * row_width + H * P + (G + group) * N + n
-        c = tl.load(c_at, mask=real & (n < N), other=0).to(tl.float32)[None, :]
-        upto = tl.sum(tl.where(j == at, sums, 0))
-        weights = tl.exp(tl.minimum(upto - sums, 0)) * delta * tl.sum(b * c, 1) + tl.where(j == at, skip, 0)
-        y = tl.exp(upto) * tl.sum(state * c, 1) + tl.sum(tl.where((j <= at)[:, None], weights[:, None] * x, 0), 0)
-        tl.store(out + (row + i).to(tl.int64) * (H * P) + head * P + p, y, mask=real & (p < P))
+        at = cached - folded + i
+        inputs, real = xbc + (row + i).to(tl.int64) * row_width, i < tokens
+        new_x = tl.load(inputs + channel, mask=real & is_channel)
+        new_b = tl.load(inputs + H * P + group * N + n, mask=real & (n < N))
+        c = tl.load(inputs + H * P + (G + group) * N + n, mask=real & (n < N), other=0).to(tl.float32)
+        upto = tl.sum(tl.where(j[None, :] == at, sums, 0), 1, keep_dims=True)
+        weights = tl.exp(tl.minimum(upto - sums, 0)) * delta * tl.where(j < count, 0, tl.sum(b * c, 1))[None, :]
+        terms = (weights + tl.where(j[None, :] == at, skip, 0))[:, :, None] * x
+        y = tl.sum(tl.where(j[None, :, None] <= at, terms, 0) if WIDTH > 1 else terms, 1)
+        target = partial + (s * WIDTH + i) * (H * P + G * N)
+        tl.store(target + channel, y, mask=is_channel)
+        tl.store(target + H * P + group * N + n, c, mask=(n < N) & (block == 0))
+        tl.store(factors + i * H, tl.exp(tl.minimum(upto - last, 0)), mask=is_head)
+        entry = (cached + i) % LENGTH
+        tl.store(tail_x + entry * (H * P) + channel, new_x, mask=real & is_channel)
+        tl.store(tail_b + entry * (G * N) + n, new_b, mask=real & (n < N) & (block == 0))
 
-    tl.store(x_ring[:, None] + p[None, :], x, mask=new[:, None] & (p[None, :] < P))
-    if block == 0:
-        tl.store(delta_ring, delta, mask=new)
-        if head % (H // G) == 0:
-            tl.store(b_ring[:, None] + n[None, :], b, mask=new[:, None] & (n[None, :] < N))
-
-    count = (cached + 1) // FOLD * FOLD - folded
+    tl.store(delta_ring, delta, mask=new[None, :] & is_head)
     if count > 0:
-        last = tl.sum(tl.where(j == count - 1, sums, 0))
-        weighted = (tl.exp(tl.minimum(last - sums, 0)) * delta)[:, None] * x
-        weighted = tl.trans(tl.where((j < count)[:, None], weighted, 0))
-        accepted = tl.where((j < count)[:, None], b, 0).to(b.dtype)
-        # Two products, of the leading bits and of the rest, keep the float32 weights from being rounded to 16 bits.
-        leading = weighted.to(b.dtype)
-        # Reading the checkpoint again, from the cache, costs the other steps fewer registers than keeping it would.
-        state = tl.exp(last) * tl.load(cells, mask=in_state & (folded > 0), other=0).to(tl.float32)
-        state = dot(leading, accepted, state)
-        tl.store(cells, dot((weighted - leading).to(b.dtype), accepted, state), mask=in_state)
+        shares = tl.exp(tl.minimum(last - sums, 0)) * delta
+        tl.store(factors + WIDTH * H, tl.exp(last), mask=is_head)
+        tl.store(factors + (WIDTH + 1 + j[None, :]) * H, shares, mask=is_head & (j[None, :] < count))
+
+
+@triton.jit
+def _checkpoint(
+    states, tail_x, tail_b, partial, factors, out, table, state_stride, tail_stride,
+    H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr, LENGTH: tl.constexpr,
+    FOLD: tl.constexpr, BLOCK: tl.constexpr, PIECE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Folds, and adds the checkpoint's term to y. A group's heads share C, so its channels are one flat run of rows."""
+    size: tl.constexpr = H // G * P
+    blocks: tl.constexpr = (size + BLOCK - 1) // BLOCK
+    pieces: tl.constexpr = (N + PIECE - 1) // PIECE
+    s, group = tl.program_id(1).to(tl.int64), tl.program_id(0) // blocks
+    record = table + s * RECORD
+    row, tokens, slot = tl.load(record + ROW), tl.load(record + TOKENS), tl.load(record + SLOT).to(tl.int64)
+    cached, folded = tl.load(record + CACHED), tl.load(record + FOLDED)
+    member, n = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK), tl.arange(0, PIECE)[None, :]
+    channel, inside = group * size + member, (member < size) | (size % BLOCK == 0)
+    cells = states + slot * state_stride + channel[:, None] * N + n
+    factors += s * (WIDTH + 1 + FOLD) * H + channel // P
+    count = (cached + 1) // FOLD * FOLD - folded
+
+    # Compiled twice, so that the matrix units' layout, which a fold needs, costs the other steps nothing.
+    for folds in tl.static_range(2):
+        if (count > 0) == (folds == 1):
+            # No other kernel of this step writes this checkpoint, so its read may start before they have finished.
+            state = ()
+            for k in tl.static_range(pieces):
+                mask = inside[:, None] & (k * PIECE + n < N) & (folded > 0)
+                state += (tl.load(cells + k * PIECE, mask=mask, other=0, eviction_policy="evict_first"),)
+            chain(PDL)
+            if folds:
+                j = tl.arange(0, FOLD)
+                ring, taken = slot * tail_stride, inside[:, None] & (j < count)[None, :]
+                entry = (folded + j) % LENGTH
+                x = tl.load(tail_x + ring + entry[None, :] * (H * P) + channel[:, None], mask=taken, other=0)
+                weighted = x * tl.load(factors[:, None] + (WIDTH + 1 + j[None, :]) * H, mask=taken, other=0)
+                # Two products, of the leading bits and of the rest, keep the weights from being rounded to 16 bits.
+                leading = weighted.to(x.dtype)
+                trailing = (weighted - leading).to(x.dtype)
+                kept, old, state = tl.load(factors + WIDTH * H, mask=inside)[:, None], state, ()
+                for k in tl.static_range(pieces):
+                    b_at = tail_b + ring + entry[:, None] * (G * N) + group * N + k * PIECE + n
+                    b = tl.load(b_at, mask=(j < count)[:, None] & (k * PIECE + n < N), other=0)
+                    state += (dot(trailing, b, dot(leading, b, kept * old[k])),)
+                for k in tl.static_range(pieces):
+                    tl.store(cells + k * PIECE, state[k], mask=inside[:, None] & (k * PIECE + n < N))
+
+            for i in tl.static_range(WIDTH):
+                real, source = inside & (i < tokens), partial + (s * WIDTH + i) * (H * P + G * N)
+                rest, decay = tl.load(source + channel, mask=real), tl.load(factors + i * H, mask=real)
+                products = tl.zeros([BLOCK, PIECE], tl.float32)
+                for k in tl.static_range(pieces):
+                    c_at = tl.broadcast_to(source + H * P + group * N + k * PIECE + n, [BLOCK, PIECE])
+                    products += state[k].to(tl.float32) * tl.load(c_at, mask=k * PIECE + n < N, other=0)
+                y = rest + decay * tl.sum(products, 1)
+                tl.store(out + (row + i).to(tl.int64) * (H * P) + channel, y, mask=real)
 
 
 def ssm_decode(
@@ -147,17 +218,28 @@ def ssm_decode(
     if not uses_triton(xbc):
         ssm_decode_twin(space, xbc, dt, states, tails, out, batch)
         return
-    table = batch.decodes.table
+    table, width, length = batch.decodes.table, batch.decode_width, tails.x.shape[1]
+    members, block_p = space.heads // space.groups, power_of_2(space.head_size)
+    partial = space.A.new_empty(len(table), width, out.shape[1] + space.groups * space.state_size)
+    factors = space.A.new_empty(len(table), width + 1 + FOLD, space.heads)
+    sizes = {**space.sizes, "WIDTH": width, "LENGTH": length, "FOLD": FOLD}
+    shape, bucket = (*space.sizes.values(), xbc.itemsize, states.itemsize, width), power_of_2(len(table))
 
-    def attempt(config: DecodeConfig) -> None:
-        block_p = max(min(config.block_p, power_of_2(space.head_size)), 16)
+    def tail(config: TailConfig) -> None:
         launch(
-            _decode, (space.heads * cdiv(space.head_size, block_p), len(table)),
-            xbc, dt, space.A, space.D, space.dt_bias, states, *tails, out, table,
-            dt.stride(0), states.stride(0), tails.x.stride(0), tails.delta.stride(0), *space.limits,
-            **space.sizes, WIDTH=batch.decode_width, LENGTH=tails.x.shape[1], FOLD=FOLD, BLOCK_P=block_p,
-            BLOCK_N=max(power_of_2(space.state_size), 16), num_warps=config.warps, maxnreg=config.registers,
+            _tail, (space.groups * cdiv(members, config.heads), len(table)), xbc, dt, space.A, space.D, space.dt_bias,
+            *tails, partial, factors, table, dt.stride(0), tails.x.stride(0), tails.delta.stride(0), *space.limits,
+            **sizes, BLOCK_H=config.heads, BLOCK_P=block_p, BLOCK_N=power_of_2(space.state_size),
+            num_warps=config.warps * length // FOLD,
         )  # fmt: skip
 
-    shape = (*space.sizes.values(), xbc.itemsize, states.itemsize, batch.decode_width)
-    tuner.run("ssm_decode", shape, power_of_2(len(table)), CANDIDATES, attempt)
+    def checkpoint(config: DecodeConfig) -> None:
+        launch(
+            _checkpoint, (space.groups * cdiv(members * space.head_size, config.channels), len(table)),
+            states, tails.x, tails.b, partial, factors, out, table, states.stride(0), tails.x.stride(0),
+            **sizes, BLOCK=config.channels, PIECE=PIECE, num_warps=config.warps,
+            maxnreg=config.registers if space.state_size <= 128 else 255,
+        )  # fmt: skip
+
+    tuner.run("ssm_tail", shape, bucket, TAIL_CANDIDATES, tail)
+    tuner.run("ssm_checkpoint", shape, bucket, CANDIDATES, checkpoint)

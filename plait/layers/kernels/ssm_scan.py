@@ -25,7 +25,7 @@ class ScanConfig(NamedTuple):
     stages: int
 
 
-CANDIDATES = (ScanConfig(64, 4, 2), ScanConfig(32, 4, 2), ScanConfig(64, 4, 3), ScanConfig(128, 8, 2))
+CANDIDATES = (ScanConfig(64, 4, 2), ScanConfig(32, 4, 2), ScanConfig(64, 4, 3), ScanConfig(128, 8, 3))
 
 
 def ssm_scan_twin(space: StateSpace, xbc: Tensor, dt: Tensor, states: Tensor, out: Tensor, batch: ForwardBatch) -> None:
@@ -89,11 +89,11 @@ def _scan(
     b_at = t[:, None] * width + H * P + head // (H // G) * N + n[None, :]
     decays += ((row // CHUNK + 2 * s).to(tl.int64) * H + head) * 2 * CHUNK
     origin = cached // CHUNK * CHUNK  # the position at which chunk 0 starts
-    done = 0
     for stop in range(tl.load(record + STOPS)):
         position, slot = read_stop(record, stop)
-        chunks = tl.cdiv(position - origin, CHUNK)
-        for chunk in range(done, chunks):
+        # Read back rather than carried: Triton 3.6 drops a carried value that only bounds an inner loop.
+        start = tl.where(stop > 0, read_stop(record, tl.maximum(stop - 1, 0))[0], origin)
+        for chunk in range(tl.cdiv(start - origin, CHUNK), tl.cdiv(position - origin, CHUNK)):
             first = origin - cached + chunk * CHUNK
             live = ((first + t >= 0) & (first + t < tokens))[:, None]
             inputs = xbc + (row + first).to(tl.int64) * width
@@ -113,7 +113,6 @@ def _scan(
             tl.store(target, y, mask=live & (p[None, :] < P))
             weighted = x * (tl.exp2(tl.minimum(last - sums, 0)) * delta)[:, None]
             state = dot(tl.trans(b), weighted.to(x.dtype), state * tl.exp2(last))
-        done = chunks
         tl.store(states + slot * slot_stride + cells, state, mask=in_state)
 
 

@@ -51,7 +51,7 @@ class Layer:
         x, b = poisoned(slots, length * (x_width + b_width), dtype=dtype, device=device).split(
             [length * x_width, length * b_width], 1
         )
-        delta = poisoned(slots, space.heads, length, dtype=torch.float32, device=device)
+        delta = poisoned(slots, length, space.heads, dtype=torch.float32, device=device)
         self.tails = ssm_decode.Tails(x.unflatten(1, (length, -1)), b.unflatten(1, (length, -1)), delta)
 
     def __call__(self, rows, batch):
@@ -98,7 +98,7 @@ def test_heads_split_among_programs_with_a_limited_step(device):
     [(128, 64, 128, 1), (96, 80, 128, 1), (128, 80, 128, 5), (64, 64, 96, 1), (32, 64, 256, 1)],
 )
 def test_every_candidate_at_real_shapes_repeatedly(device, heads, head_size, state_size, width):
-    count = max(len(ssm_scan.CANDIDATES), len(ssm_decode.CANDIDATES))
+    count = max(len(ssm_scan.CANDIDATES), len(ssm_decode.CANDIDATES), len(ssm_decode.TAIL_CANDIDATES))
     layers = [{"candidate": index} for index in range(count)] * 3
     check(random_space(heads, head_size, state_size, 8, device), torch.bfloat16, width, 8e-3, layers, long=1100)
 
