@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.reference import reference_logits
 from tests.support.driver import Driver, random_tokens, values
+from tests.support.reference import reference_logits
 
 pytestmark = pytest.mark.gpu
 
