@@ -83,14 +83,18 @@ def _conv(
     taps = ()
     for k in tl.static_range(TAPS):
         taps += (tl.load(weight + k * CHANNELS + channel, mask=inside).to(tl.float32),)
-    chain(PDL)
     first = tile * TILE
-    if (first < 0) | (first >= tokens):
-        return
-
+    busy = (first >= 0) & (first < tokens)
+    if not DECODE:
+        chain(PDL)
     history = ()
     for k in tl.static_range(1 - TAPS, 0):
-        history += (_input(x, x_stride, window, cached, first + k, inside, CHANNELS, RING),)
+        history += (_input(x, x_stride, window, cached, first + k, inside & busy, CHANNELS, RING),)
+    if DECODE:  # whose history is all in the window
+        chain(PDL)
+    if not busy:
+        return
+
     for start in range(first, tl.minimum(first + TILE, tokens), UNROLL):
         inputs = history
         for i in tl.static_range(UNROLL):

@@ -106,7 +106,7 @@ def chain(PDL: tl.constexpr) -> None:
     """Lets the next kernel start, then waits until all earlier ones have finished.
 
     Every program must get here before it writes anything, reads an activation or returns. Before this point it may
-    read only what no kernel of the forward pass writes: weights and the batch.
+    read only what no earlier kernel of this step writes: weights, the batch, and state left by earlier steps.
     """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()

@@ -17,12 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait.layers.kernels.activation import activate, activate_twin, relu2
-from plait.layers.kernels.launch import cdiv, dot, is_hopper, launch, power_of_2, tl, triton, uses_triton
+from plait.layers.kernels.launch import cdiv, chain, dot, is_hopper, launch, power_of_2, tl, triton, uses_triton
 from plait.layers.tuner import Tuner
 
 
 class Tiles(NamedTuple):
-    m: int  # 0 is cuBLAS
+    m: int  # 0 is cuBLAS, and 1 the kernel for one row
     n: int = 0
     k: int = 0
     warps: int = 4
@@ -54,6 +54,26 @@ def _finish(acc, bias, n, N, part, RELU2: tl.constexpr):
     if RELU2:
         acc = relu2(acc)
     return acc
+
+
+@triton.jit
+def _vector(
+    x, weight, bias, out, N, K,
+    RELU2: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PIECES: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One row. Programs are brief and load all their weights first, so the memory stays busy between two products."""
+    n, part = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(0)
+    k = (part * PIECES * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
+    weight += tl.minimum(n, N - 1).to(tl.int64)[:, None] * K + k
+    pieces = ()
+    for i in tl.static_range(PIECES):
+        pieces += (tl.load(weight + i * BLOCK_K, mask=k < K - i * BLOCK_K, other=0, eviction_policy="evict_first"),)
+    chain(PDL)
+    acc = tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
+    for i in tl.static_range(PIECES):
+        acc += pieces[i].to(tl.float32) * tl.load(x + k + i * BLOCK_K, mask=k < K - i * BLOCK_K, other=0).to(tl.float32)
+    total = _finish(tl.sum(acc, 1)[None, :], bias, n, N, part, RELU2)
+    tl.store(out + part * N + n[None, :], total, mask=n[None, :] < N)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -130,6 +150,12 @@ def multiply(
         if relu2:
             activate(out[0], gated=False)
         return out
+    if tiles.m == 1:
+        launch(
+            _vector, (tiles.parts, cdiv(N, tiles.n)), x, weight, bias, out, N, K, RELU2=relu2, BLOCK_N=tiles.n,
+            BLOCK_K=tiles.k, PIECES=cdiv(K, tiles.k * tiles.parts), num_warps=tiles.warps,
+        )  # fmt: skip
+        return out
     options = {"RELU2": relu2, "BLOCK_M": tiles.m, "BLOCK_N": tiles.n, "BLOCK_K": tiles.k}
     options |= {"num_warps": tiles.warps, "num_stages": tiles.stages}
     grid = (cdiv(rows, tiles.m), cdiv(N, tiles.n), tiles.parts)
@@ -156,7 +182,7 @@ def candidates(rows: int, N: int, K: int, itemsize: int, split: bool, relu2: boo
     if fixed:  # these all add 16 columns at a time, in order, with the same instruction
         if rows <= 128:
             return (Tiles(64, 32, 128, 4, 4, 1, 2) if N < 8192 else Tiles(64, 128, 64, 4, 4, 1, 2),)
-        return (tall if rows <= 512 else large,)
+        return (tall if rows <= 512 else large, Tiles(128, 128, 64, 4, 3, 1, 1))  # the second, for a float32 result
     if rows > 128:
         return (CUBLAS, large, tall) if relu2 else (CUBLAS,)
     two, four = (2, 4) if split and K >= 2048 else (1, 1)
@@ -165,6 +191,11 @@ def candidates(rows: int, N: int, K: int, itemsize: int, split: bool, relu2: boo
     deep, broad = Tiles(64, 64, 128, 4, 6, two, 1), Tiles(64, 128, 64, 4, 4, four, 2)
     if rows == 64:
         return deep, broad, Tiles(64, 128, 128, 4, 4, four, 1), Tiles(64, 32, 128, 4, 4, two, 2), CUBLAS
+    if rows == 1:
+        parts = cdiv(K, 4096) if split else 1
+        vectors = [Tiles(1, n, 256 * warps, warps, 1, parts) for n, warps in ((2, 4), (4, 4), (2, 2), (4, 8), (1, 4))]
+        fitting = [tiles for tiles in vectors if tiles.n * K / parts / tiles.warps <= 8192]  # in 128 registers
+        return (*fitting, *candidates(16, N, K, itemsize, split, relu2, fixed)[:2])
     narrow, wide = Tiles(rows, 32, 256, 4, 3, two), Tiles(rows, 64, 128, 4, 3, four)
     others = (Tiles(16, 64, 256, 4, 3, two), Tiles(16, 32, 512, 4, 3)) if rows == 16 else (deep, broad)
     return *((wide, narrow) if N > 8192 else (narrow, wide)), wide._replace(stages=4), *others, CUBLAS
@@ -186,7 +217,7 @@ def matmul(
     if not uses_triton(x):
         product = matmul_twin(x, weight, bias, relu2=relu2)
         return (product.to(dtype) if out is None else out.copy_(product))[None]
-    rows, target = max(power_of_2(len(x)), 16), None if out is None else out[None]
+    rows, target = 1 if len(x) == 1 else max(power_of_2(len(x)), 16), None if out is None else out[None]
     shape = (*weight.shape, x.itemsize, split, relu2)
     return tuner.run(
         "matmul",

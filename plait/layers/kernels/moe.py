@@ -30,7 +30,7 @@ class Tiles(NamedTuple):
 # By the mean rows an expert gets. With few, the product only streams weights: narrow tiles give every SM several
 # programs, and deep ones keep bytes in flight. A tile is tall enough that an expert seldom needs a second.
 CANDIDATES = (
-    (0.25, (Tiles(16, 32, 128, 2, 5), Tiles(16, 32, 256, 2, 4), Tiles(16, 64, 128, 4, 5))),
+    (0.25, (Tiles(16, 32, 128, 2, 5), Tiles(16, 32, 256, 2, 4), Tiles(16, 32, 256, 2, 4, 1))),
     (8, (Tiles(16, 64, 128, 4, 4), Tiles(16, 32, 256, 2, 4), Tiles(16, 128, 128, 4, 3))),
     (20, (Tiles(32, 64, 128, 4, 4), Tiles(32, 128, 128, 4, 3), Tiles(64, 128, 64, 4, 4))),
     (64, (Tiles(64, 128, 64, 4, 4), Tiles(64, 128, 64, 4, 4, 1), Tiles(128, 128, 64, 8, 3))),

@@ -76,6 +76,12 @@ def ssm_decode_twin(
 
 
 @triton.jit
+def _entry(values, j, index):
+    """Column `index` of values [heads, entries], or 0 if it has none."""
+    return tl.sum(tl.where(j[None, :] == index, values, 0), 1, keep_dims=True)
+
+
+@triton.jit
 def _tail(
     xbc, dt, A, D, dt_bias, tail_x, tail_b, tail_delta, partial, factors, table,
     dt_stride, tail_stride, delta_stride, low, high,
@@ -91,56 +97,54 @@ def _tail(
     row_width: tl.constexpr = H * P + 2 * G * N
     s, group, block = tl.program_id(1).to(tl.int64), tl.program_id(0) // blocks, tl.program_id(0) % blocks
     record = table + s * RECORD
-    row, tokens, slot = tl.load(record + ROW), tl.load(record + TOKENS), tl.load(record + SLOT).to(tl.int64)
-    cached, folded = tl.load(record + CACHED), tl.load(record + FOLDED)
+    row, slot = tl.load(record + ROW).to(tl.int64), tl.load(record + SLOT).to(tl.int64)
+    tokens, cached, folded = tl.load(record + TOKENS), tl.load(record + CACHED), tl.load(record + FOLDED)
     member = block * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     head, is_head = group * (H // G) + member, member < H // G
     rate, skip = tl.load(A + head, mask=is_head, other=0), tl.load(D + head, mask=is_head, other=0)
     bias = tl.load(dt_bias + head, mask=is_head, other=0)
     p, n, j = tl.arange(0, BLOCK_P)[None, :], tl.arange(0, BLOCK_N)[None, :], tl.arange(0, LENGTH)
     channel, is_channel = head * P + p, is_head & (p < P)
+    tail_x += slot * tail_stride + channel
+    tail_b += slot * tail_stride + group * N + n
+    tail_delta += slot * delta_stride + head
+
+    # The run from the checkpoint on: first what earlier steps left, and from entry `first` on, this step's tokens.
+    first = cached - folded
+    ring, old = (folded + j) % LENGTH, j < first
+    x = tl.load(tail_x[:, None] + ring[None, :, None] * (H * P), mask=old[None, :, None] & is_channel[:, None], other=0)
+    b = tl.load(tail_b + ring[:, None] * (G * N), mask=old[:, None] & (n < N), other=0)
+    delta = tl.load(tail_delta + ring[None, :] * H, mask=old[None, :] & is_head, other=0)  # [heads, entries]
     chain(PDL)
     if tokens == 0:
         return
-
-    # The run from the checkpoint on: entry j comes from the tail, or from this step's rows if it is new.
-    position = folded + j
-    live, new = position < cached + tokens, (position >= cached) & (position < cached + tokens)
-    ring, source = position % LENGTH, (row + position - cached).to(tl.int64)
-    tail_x += slot * tail_stride
-    tail_b += slot * tail_stride + group * N
-    delta_ring = tail_delta + slot * delta_stride + ring[None, :] * H + head
-    x_at = tl.where(new, xbc + source * row_width, tail_x + ring * (H * P))
-    b_at = tl.where(new, xbc + source * row_width + H * P + group * N, tail_b + ring * (G * N))
-    x = tl.load(x_at[None, :, None] + channel[:, None], mask=live[None, :, None] & is_channel[:, None], other=0)
-    b = tl.load(b_at[:, None] + n, mask=live[:, None] & (n < N), other=0)
-    raw = tl.load(dt + source[None, :] * dt_stride + head, mask=new[None, :] & is_head, other=0).to(tl.float32)
-    old = tl.load(delta_ring, mask=(position < cached)[None, :] & is_head, other=0)
-    delta = tl.where(new[None, :], step_size(raw + bias, low, high), old)  # [heads, entries], as are the weights
+    new_x, new_b, c = (), (), ()
+    for i in tl.static_range(WIDTH):
+        inputs, real = xbc + (row + i) * row_width, i < tokens
+        new_x += (tl.load(inputs + channel, mask=real & is_channel, other=0),)
+        new_b += (tl.load(inputs + H * P + group * N + n, mask=real & (n < N), other=0),)
+        c += (tl.load(inputs + H * P + (G + group) * N + n, mask=real & (n < N), other=0).to(tl.float32),)
+        raw = tl.load(dt + (row + i) * dt_stride + head, mask=real & is_head, other=0).to(tl.float32)
+        new_delta, entry = step_size(raw + bias, low, high), (cached + i) % LENGTH
+        tl.store(tail_x + entry * (H * P), new_x[i], mask=real & is_channel)
+        tl.store(tail_b + entry * (G * N), new_b[i], mask=real & (n < N) & (block == 0))
+        tl.store(tail_delta + entry * H, new_delta, mask=real & is_head)
+        delta = tl.where(j[None, :] == first + i, new_delta, delta)
     sums = tl.cumsum(delta, 1) * rate
     factors += s * (WIDTH + 1 + FOLD) * H + head
     count = (cached + 1) // FOLD * FOLD - folded  # the entries to fold, which the outputs then get from the checkpoint
-    last = tl.sum(tl.where(j[None, :] == count - 1, sums, 0), 1, keep_dims=True)
+    last = _entry(sums, j, count - 1)
 
     for i in tl.static_range(WIDTH):
-        at = cached - folded + i
-        inputs, real = xbc + (row + i).to(tl.int64) * row_width, i < tokens
-        new_x = tl.load(inputs + channel, mask=real & is_channel)
-        new_b = tl.load(inputs + H * P + group * N + n, mask=real & (n < N))
-        c = tl.load(inputs + H * P + (G + group) * N + n, mask=real & (n < N), other=0).to(tl.float32)
-        upto = tl.sum(tl.where(j[None, :] == at, sums, 0), 1, keep_dims=True)
-        weights = tl.exp(tl.minimum(upto - sums, 0)) * delta * tl.where(j < count, 0, tl.sum(b * c, 1))[None, :]
-        terms = (weights + tl.where(j[None, :] == at, skip, 0))[:, :, None] * x
-        y = tl.sum(tl.where(j[None, :, None] <= at, terms, 0) if WIDTH > 1 else terms, 1)
+        upto = _entry(sums, j, first + i)
+        weights = tl.where(j[None, :] < count, 0, tl.exp(tl.minimum(upto - sums, 0)) * delta)
+        y = tl.sum((weights * tl.sum(b * c[i], 1)[None, :])[:, :, None] * x, 1) + skip * new_x[i]
+        for k in tl.static_range(i + 1):
+            y += _entry(weights, j, first + k) * tl.sum(new_b[k] * c[i]) * new_x[k]
         target = partial + (s * WIDTH + i) * (H * P + G * N)
         tl.store(target + channel, y, mask=is_channel)
-        tl.store(target + H * P + group * N + n, c, mask=(n < N) & (block == 0))
+        tl.store(target + H * P + group * N + n, c[i], mask=(n < N) & (block == 0))
         tl.store(factors + i * H, tl.exp(tl.minimum(upto - last, 0)), mask=is_head)
-        entry = (cached + i) % LENGTH
-        tl.store(tail_x + entry * (H * P) + channel, new_x, mask=real & is_channel)
-        tl.store(tail_b + entry * (G * N) + n, new_b, mask=real & (n < N) & (block == 0))
-
-    tl.store(delta_ring, delta, mask=new[None, :] & is_head)
     if count > 0:
         shares = tl.exp(tl.minimum(last - sums, 0)) * delta
         tl.store(factors + WIDTH * H, tl.exp(last), mask=is_head)
@@ -159,8 +163,8 @@ def _checkpoint(
     pieces: tl.constexpr = (N + PIECE - 1) // PIECE
     s, group = tl.program_id(1).to(tl.int64), tl.program_id(0) // blocks
     record = table + s * RECORD
-    row, tokens, slot = tl.load(record + ROW), tl.load(record + TOKENS), tl.load(record + SLOT).to(tl.int64)
-    cached, folded = tl.load(record + CACHED), tl.load(record + FOLDED)
+    row, slot = tl.load(record + ROW).to(tl.int64), tl.load(record + SLOT).to(tl.int64)
+    tokens, cached, folded = tl.load(record + TOKENS), tl.load(record + CACHED), tl.load(record + FOLDED)
     member, n = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK), tl.arange(0, PIECE)[None, :]
     channel, inside = group * size + member, (member < size) | (size % BLOCK == 0)
     cells = states + slot * state_stride + channel[:, None] * N + n
@@ -170,7 +174,6 @@ def _checkpoint(
     # Compiled twice, so that the matrix units' layout, which a fold needs, costs the other steps nothing.
     for folds in tl.static_range(2):
         if (count > 0) == (folds == 1):
-            # No other kernel of this step writes this checkpoint, so its read may start before they have finished.
             state = ()
             for k in tl.static_range(pieces):
                 mask = inside[:, None] & (k * PIECE + n < N) & (folded > 0)
@@ -201,7 +204,7 @@ def _checkpoint(
                     c_at = tl.broadcast_to(source + H * P + group * N + k * PIECE + n, [BLOCK, PIECE])
                     products += state[k].to(tl.float32) * tl.load(c_at, mask=k * PIECE + n < N, other=0)
                 y = rest + decay * tl.sum(products, 1)
-                tl.store(out + (row + i).to(tl.int64) * (H * P) + channel, y, mask=real)
+                tl.store(out + (row + i) * (H * P) + channel, y, mask=real)
 
 
 def ssm_decode(

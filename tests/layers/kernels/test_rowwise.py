@@ -62,9 +62,10 @@ def test_activations(device, dtype, width, gated):
 
 
 @pytest.mark.parametrize(("relu2", "parts"), [(True, 1), (False, 3)])
-def test_matmul_with_ragged_edges(device, relu2, parts):
-    x, weight, bias = (torch.randn(shape, device=device) for shape in ((19, 100), (40, 100), (40,)))
-    tiles = matmul.Tiles(16, 32, 32, parts=parts)
+@pytest.mark.parametrize(("rows", "m"), [(1, 1), (19, 16)])
+def test_matmul_with_ragged_edges(device, rows, m, relu2, parts):
+    x, weight, bias = (torch.randn(shape, device=device) for shape in ((rows, 100), (40, 100), (40,)))
+    tiles = matmul.Tiles(m, 32, 32, parts=parts)
     actual = matmul.multiply(tiles, x, weight, bias, relu2, torch.float32, None).sum(0)
     assert relative_error(actual, matmul.matmul_twin(x.double(), weight.double(), bias.double(), relu2=relu2)) < 1e-5
 
@@ -78,7 +79,7 @@ def test_every_matmul_candidate_at_real_shapes(device, outputs, inputs, relu2):
     for rows in (1, 7, 24, 50, 128, 200, 500, 1000, 2100):
         x = torch.randn(rows, inputs, dtype=torch.bfloat16, device=device)
         expected = matmul.matmul_twin(x.double(), weight.double(), None, relu2=relu2)
-        bucket = max(1 << (rows - 1).bit_length(), 16)
+        bucket = 1 if rows == 1 else max(1 << (rows - 1).bit_length(), 16)
         for tiles in matmul.candidates(bucket, outputs, inputs, 2, outputs < inputs, relu2, False) * 3:
             actual = matmul.multiply(tiles, x, weight, None, relu2, torch.bfloat16, None)
             assert relative_error(actual.double().sum(0), expected) < 6e-3, (rows, tiles)
