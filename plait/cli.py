@@ -2,10 +2,10 @@
 
 import dataclasses
 import functools
-import inspect
 import logging
 import sys
 from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any, get_type_hints
 
 import typer
@@ -51,23 +51,20 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     types = get_type_hints(EngineOptions)
     flags = []
     for field in dataclasses.fields(EngineOptions):
-        text = _ENGINE_HELP.get(field.name)
-        if field.name == "model":
-            default, about = inspect.Parameter.empty, typer.Argument(help=text)
-        else:
-            default, about = field.default, Option(help=text, rich_help_panel="Engine")
-        annotation = Annotated[types[field.name], about]  # type: ignore[valid-type]
-        flags.append(
-            inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
-        )
+        kind, text = types[field.name], _ENGINE_HELP.get(field.name)
+        required = field.default is dataclasses.MISSING
+        about = typer.Argument(help=text) if required else Option(help=text, rich_help_panel="Engine")
+        annotation = Annotated[kind, about]  # type: ignore[valid-type]
+        default = Parameter.empty if required else field.default
+        flags.append(Parameter(field.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation))
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
         options = EngineOptions(**{flag.name: values.pop(flag.name) for flag in flags})
         command(options, **values)
 
-    _, *own = inspect.signature(command).parameters.values()
-    run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    _, *own = signature(command).parameters.values()
+    run.__signature__ = Signature([*own, *flags])  # type: ignore[attr-defined]
     return run
 
 

@@ -62,7 +62,8 @@ def render_chat(template: ChatTemplate, chat: Conversation) -> RenderedChat:
         reasoning = "possible"
     if reasoning != "absent" and chat.reasoning_effort == "none" and "enable_thinking" not in chat.chat_template_kwargs:
         # The template has no switch, so the prompt closes the reasoning itself.
-        text = text.rstrip("\n") + END_THINK if reasoning == "open" else text + THINK + END_THINK
+        before, _, begun = text.rpartition(THINK) if reasoning == "open" else (text, "", "")
+        text = before + THINK + END_THINK + begun.removeprefix("\n")
         reasoning = "absent"
     return RenderedChat(text, revisits, reasoning, budget, form if chat.callable_functions else None)
 

@@ -2,10 +2,10 @@
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults)
 
-import json
 from typing import Any, Literal, Self
 
 from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
+from pydantic_core import from_json
 
 from plait.errors import RequestError
 from plait.server import limits
@@ -32,8 +32,8 @@ class FunctionCall(Schema):
     def _as_object(cls, arguments: dict[str, Any] | str) -> dict[str, Any]:
         """Templates iterate over the arguments."""
         try:
-            parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError) as error:
+            parsed = from_json(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+        except ValueError as error:
             raise ValueError(f"is not valid JSON ({error})") from None
         if not isinstance(parsed, dict | None):
             raise ValueError("should be a JSON object")

@@ -8,6 +8,7 @@ import secrets
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import structs
 from tokenizers import Encoding
@@ -16,6 +17,7 @@ from plait.errors import PlaitError, RequestError
 from plait.model.source import ModelSource
 from plait.options import EngineOptions
 from plait.scheduler.messages import NewRequest, Reasoning, Sampling
+from plait.server import limits
 from plait.server.chat import RenderedChat, render_chat
 from plait.server.choice import Choice
 from plait.server.conversation import Conversation
@@ -77,13 +79,13 @@ class Frontend:
 
     def encode(self, text: str, field: str, add_special_tokens: bool, limit: int | None = None) -> Encoding:
         """A text far past `limit`, which is the context unless given, is refused without being read to its end."""
-        if self.tokenizer.exceeds(text, limit or self.max_model_len):
-            what = f"the limit of {limit}" if limit else f"the maximum context length of {self.max_model_len}"
-            raise invalid(field, f"is longer than {what} tokens")
         try:
-            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            if not self.tokenizer.exceeds(text, limit or self.max_model_len):
+                return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         except (TypeError, UnicodeError):
             raise invalid(field, "is not valid Unicode: it holds half of a surrogate pair") from None
+        what = f"the limit of {limit}" if limit else f"the maximum context length of {self.max_model_len}"
+        raise invalid(field, f"is longer than {what} tokens")
 
     def prompt(self, prompt: str | list[int], grammar: str | None, add_special_tokens: bool = True) -> Prompt:
         tokens = self.encode(prompt, "prompt", add_special_tokens).ids if isinstance(prompt, str) else prompt
@@ -104,9 +106,13 @@ class Frontend:
 
         revisits = {bisect_right(range(len(encoding)), place, key=end_of) for place in rendered.revisits}
         grammar = self.grammars.for_chat(chat, rendered.form, answer_grammar)
-        exact = answer_grammar is not None or chat.must_call
-        functions = tuple(chat.callable_functions)
-        syntax = Syntax(rendered.reasoning, rendered.form, functions, chat.single_call, chat.must_call, exact)
+        syntax = Syntax(
+            rendered.reasoning,
+            rendered.form,
+            tuple(chat.callable_functions),
+            chat.single_call,
+            "call" if chat.must_call else "answer" if answer_grammar else "strict" if grammar else None,
+        )
         return Prompt(encoding.ids, "messages", grammar, tuple(sorted(revisits - {0})), syntax, rendered.budget)
 
     def choices(
@@ -119,6 +125,11 @@ class Frontend:
         clamp: bool = False,
     ) -> list[Choice]:
         """`n` for each prompt, in order. With `clamp`, a `max_tokens` that overruns the context is cut to fit."""
+        # Each choice carries its own prompt and grammar to the engine, and may bring back scores for every token.
+        size = sum(len(p.tokens) * (1 + (prompt_logprobs or 0)) + len(p.grammar or "") // 4 for p in prompts)
+        if size * params.n > limits.PROMPT_TOKENS:
+            problem = f"with n, scores and any grammar, comes to over {limits.PROMPT_TOKENS} tokens; split the request"
+            raise invalid(prompts[0].field, problem)
         common = self._sampling(params, logprobs, prompt_logprobs)
         choices: list[Choice] = []
         for prompt in prompts:
@@ -146,7 +157,7 @@ class Frontend:
     def _sampling(self, params: SamplingFields, logprobs: int | None, prompt_logprobs: int | None) -> Sampling:
         self.check_ids(params.logit_bias, "logit_bias")
         self.check_ids(params.stop_token_ids, "stop_token_ids")
-        knobs = {
+        knobs: dict[str, Any] = {
             name: next(v for v in (getattr(params, name), getattr(self._defaults, name), neutral) if v is not None)
             for name, neutral in _NEUTRAL.items()
         }

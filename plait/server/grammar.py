@@ -1,11 +1,15 @@
 """Grammars for structured output and for forced tool calls, checked here so that the engine meets only sound ones."""
 
 import json
+import re
+import subprocess
+import sys
+from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, regex_to_lark
 
-from plait.server import limits
+from plait.server import limits, trial
 from plait.server.conversation import Conversation
 from plait.server.params import StructuredOutputs
 from plait.server.parsing.forms import CallForm
@@ -13,11 +17,13 @@ from plait.server.parsing.lark import ANNOTATIONS, json_value, literal
 from plait.server.schema import invalid
 from plait.server.tokenizer import Tokenizer
 
+_TRIAL_FROM = 2048  # characters; a shorter grammar has no room for a chain that could overflow the stack
+
 # A grammar cannot make a model end a string, and one that has never seen a tool call writes on until max_tokens.
 # Such a model gives itself away at once: after the opening tag it writes something that starts no form of call.
 # A forced call lets it, and then holds it to one call with brief values. A trained model's values stay unbounded.
 _STRAY = r"STRAY: /[ \n]{0,2}([^\s<{\[]|<[^f<{\[])/"
-_BRIEF = {
+_BRIEF: dict[str, dict[str, Any]] = {
     "string": {"maxLength": 16},
     "array": {"maxItems": 2},
     "integer": {"minimum": -999, "maximum": 999},
@@ -28,6 +34,7 @@ _BRIEF = {
 class Grammars:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._added_ids = tokenizer.added_ids
+        self._trial = lru_cache(maxsize=32)(self._run_trial)  # agents send the same tools with every request
         self._vocabulary: LLTokenizer | None = None
         self._obstacle = "the model has no tokenizer.json"
         if not tokenizer.generated:
@@ -56,8 +63,6 @@ class Grammars:
         schemas = {f.name: f.parameters if f.strict or chat.must_call else None for f in functions}
         if len(json.dumps(schemas)) > limits.GRAMMAR_CHARACTERS:
             raise invalid("tools", f"their schemas are longer than the limit of {limits.GRAMMAR_CHARACTERS} characters")
-        for schema in filter(None, schemas.values()):  # as a whole first, since a form may take it apart
-            self._checked("tools", [{"lark_grammar": f"start: {json_value({**schema, 'type': 'object'})}"}])
         opener, closer = self._tag(form.opener), self._tag(form.closer)
         more = rf'("\n" {opener} body {closer})*' if form.repeats and not chat.single_call else ""
         rules = [rf'calls: body {closer} {more} "\n"?', *form.rules("body", schemas, chat.single_call)]
@@ -74,9 +79,11 @@ class Grammars:
         else:
             start = "PROSE | lead calls"
             rules += ["PROSE: /(?s:.*)/", f"lead[lazy]: PROSE {opener}"]
-        return self._checked(
-            "tools", [{"lark_grammar": "\n".join(dict.fromkeys([f"start: {start}", *rules]))}, *others]
-        )
+        # A form may take a schema apart, so each is also checked whole.
+        if whole := [json_value({**schema, "type": "object"}) for schema in schemas.values() if schema]:
+            self._checked("tools", [{"lark_grammar": f"start: {' | '.join(whole)}"}])
+        lark = "\n".join(dict.fromkeys([f"start: {start}", *rules]))
+        return self._checked("tools", [{"lark_grammar": lark}, *others])
 
     def _tag(self, tag: str) -> str:
         """To llguidance, an added token is never text."""
@@ -86,11 +93,24 @@ class Grammars:
         if self._vocabulary is None:
             raise invalid(field, f"cannot be enforced: {self._obstacle}")
         grammar = json.dumps({"grammars": grammars})
+        if len(grammar) >= _TRIAL_FROM and (problem := self._trial(grammar, self._vocabulary.vocab_size)):
+            raise invalid(field, f"cannot be enforced: {problem}")
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()
         if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
             raise invalid(field, f"cannot be enforced: {_gist(problem)}")
         return grammar
+
+    def _run_trial(self, grammar: str, vocab_size: int) -> str | None:
+        """What went fatally wrong, if anything. A tokenizer of bytes and the added tokens starts quickly."""
+        small = Tokenizer.generate(256).backend
+        small.add_special_tokens(list(self._added_ids))
+        given = json.dumps([small.to_str(), max(vocab_size, small.get_vocab_size()), grammar]).encode()
+        try:
+            ended = subprocess.run([sys.executable, "-P", trial.__file__], input=given, timeout=limits.GRAMMAR_SECONDS)
+        except subprocess.TimeoutExpired:
+            return f"it takes over {limits.GRAMMAR_SECONDS} s to compile"
+        return "it is too deep: its definitions or properties form too long a chain" if ended.returncode else None
 
 
 def _brief(schema: Any) -> Any:
@@ -120,11 +140,13 @@ def _lark(wanted: StructuredOutputs) -> str:
         return f"start: /{regex_to_lark(wanted.regex, 'dw')}/"
     if wanted.choice is not None:
         return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, wanted.choice))}"
-    schema = json.loads(wanted.json_) if isinstance(wanted.json_, str) else wanted.json_
-    return f"start: {json_value({'type': 'object'} if wanted.json_object else schema)}"
+    if wanted.json_ is None:
+        return f"start: {json_value({'type': 'object'})}"
+    return f"start: {json_value(json.loads(wanted.json_) if isinstance(wanted.json_, str) else wanted.json_)}"
 
 
 def _gist(problem: str) -> str:
     """llguidance's message without its listing of the grammar."""
+    problem = problem.replace("NoExtensionBias", "no text satisfies it").replace("<non-verbose/>", "")
     lines = [line.strip() for line in problem.splitlines() if not line.lstrip(" 0123456789").startswith("|")]
-    return " ".join(lines)[:500]
+    return re.sub(r"^at \d+\(\d+\): | \^$", "", " ".join(lines).strip())[:500]

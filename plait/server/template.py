@@ -28,7 +28,8 @@ def read_template(given: str) -> str:
     source = read_text(Path(given).expanduser())
     if "messages" not in source:
         raise PlaitError(f"{given} is not a chat template: it never reads `messages`")
-    return source
+    # Blank lines that an editor left after the last block would otherwise end every prompt.
+    return source.rstrip() if source.rstrip().endswith("%}") else source
 
 
 class ChatTemplate:

@@ -103,6 +103,9 @@ def test_parsers_and_efforts_are_read_from_nemotron_templates(nemotron):
     assert (plain.reasoning, plain.budget) == ("open", None)
     off = render(nemotron, reasoning_effort="none")
     assert off.reasoning == "absent" and off.text.endswith("\n<think></think>")
+    begun = [USER, {"role": "assistant", "content": "It is"}]
+    continued = render(nemotron, messages=begun, continue_final_message=True, reasoning_effort="none")
+    assert continued.reasoning == "absent" and continued.text.endswith("\n<think></think>It is")
     low = render(nemotron, reasoning_effort="low")
     assert ("{reasoning effort: " in low.text) == (low.budget is None) == ("_effort" in nemotron)
 
@@ -154,8 +157,8 @@ def test_templates_run_in_a_sandbox(source):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_template_file_may_be_saved_as_on_windows(tmp_path, encoding):
-    source = TEMPLATES["xml"] + "é\n"
-    (tmp_path / "t.jinja").write_bytes(source.replace("\n", "\r\n").encode(encoding))
+    source = "é\n" + TEMPLATES["xml"]
+    (tmp_path / "t.jinja").write_bytes(f"{source}\n \n\n".replace("\n", "\r\n").encode(encoding))
     assert render(read_template(str(tmp_path / "t.jinja"))).text == render(read_template(source)).text
 
 

@@ -73,8 +73,13 @@ def test_a_call_may_start_before_the_reasoning_is_closed(after):
     assert parse("hm\n" + xml_call("f", count=1) + after, reasoning="open") == ("hm", "", [("f", {"count": 1})])
 
 
+def test_under_a_grammar_only_the_closing_tag_ends_the_reasoning():
+    call = xml_call("f", count=1)
+    assert parse(f"{call}</think>\n{call}", reasoning="open", grammar="strict") == (call, "", [("f", {"count": 1})])
+
+
 def test_a_constrained_answer_is_kept_exactly():
-    assert parse("a</think>\n b", reasoning="open", form=None, constrained=True) == ("a", "\n b", [])
+    assert parse("a</think>\n b", reasoning="open", form=None, grammar="answer") == ("a", "\n b", [])
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ REFUSED = [
     (CHAT, {"stop": ["a"] * 10**5}, "stop"),
     (CHAT, {"stop": ["a" * 1025]}, "stop[0]"),
     (TEXT, {"prompt": ["a"] * 1025, "n": 2}, "prompt"),
+    (TEXT, {"prompt": [[9] * 2000] * 2, "n": 128, "echo": True, "logprobs": 20}, "prompt"),
     (TEXT, {"prompt": [9] * 2048, "max_tokens": 1}, "prompt"),
     (TEXT, {"prompt": [9] * 2049, "max_tokens": 0}, "prompt"),
     (TEXT, {"prompt": [9] * 2000, "max_tokens": 49}, "max_tokens"),

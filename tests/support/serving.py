@@ -185,14 +185,14 @@ class ScriptedEngine:
 
     def _outputs(self, request):
         tokens = [*self.script, END_OF_TURN][: request.sampling.max_tokens]
-        for start in range(0, len(tokens), self.stride):
+        for start in range(0, max(len(tokens), 1), self.stride):
             if self.fail_after is not None and start >= self.fail_after:
                 yield Output(request.id, [], "error", error="the logits are not finite")
             output = Output(request.id, tokens[start : start + self.stride])
             if request.sampling.logprobs is not None:
                 output.logprobs = [Logprob(-0.5, [token, 9], [-0.5, float("-inf")]) for token in output.tokens]
             if start + self.stride >= len(tokens):
-                output.finish_reason = "stop" if tokens[-1] == END_OF_TURN else "length"
+                output.finish_reason = "stop" if tokens[-1:] == [END_OF_TURN] else "length"
             yield output
 
 

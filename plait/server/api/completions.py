@@ -9,7 +9,7 @@ from pydantic import Field, ValidatorFunctionWrapHandler, field_validator
 from plait.scheduler.messages import Logprob
 from plait.server import limits
 from plait.server.api.endpoint import Endpoint
-from plait.server.api.openai import OpenAIReply, OpenAIRequest, Usage, finite
+from plait.server.api.openai import UNSUPPORTED, OpenAIReply, OpenAIRequest, Usage, finite
 from plait.server.api.reply import event
 from plait.server.choice import Delta
 from plait.server.frontend import Frontend
@@ -20,6 +20,13 @@ _FAIL_FAST = Field(fail_fast=True)
 
 
 class CompletionRequest(OpenAIRequest):
+    unsupported = UNSUPPORTED | {
+        "max_completion_tokens": (),
+        "reasoning_effort": (),
+        "top_logprobs": (0,),
+        "tools": ([],),
+    }
+
     prompt: str | TokenIds | Annotated[list[str], _FAIL_FAST] | Annotated[list[TokenIds], _FAIL_FAST]
     max_tokens: Count | None = 16
     echo: bool = False
@@ -123,7 +130,8 @@ class CompletionReply(OpenAIReply):
         name_of = self._tokenizer.token_text
         result = CompletionLogprobs([], [], [], [])
         for token, logprob in zip(tokens, logprobs, strict=True):
-            name, top = name_of(token), None
+            name = name_of(token)
+            top: dict[str, float] | None = None
             if logprob is not None:
                 ranked = [*zip(map(name_of, logprob.top_ids), logprob.top_values, strict=True), (name, logprob.value)]
                 top = {}

@@ -13,7 +13,7 @@ from plait.server import limits
 from plait.server.api.chat_completions import ChatRequest
 from plait.server.api.endpoint import Endpoint, ModelRequest
 from plait.server.api.errors import ApiError
-from plait.server.api.openai import UNSUPPORTED
+from plait.server.api.openai import unsupported_except
 from plait.server.api.reply import Reply, named_event
 from plait.server.choice import Delta
 from plait.server.conversation import Effort, TextPart, flatten
@@ -108,8 +108,9 @@ class OutputConfig(Schema):
 
 class CountRequest(ModelRequest):
     unsupported = {
-        **{name: values for name, values in UNSUPPORTED.items() if name != "thinking"},
-        **dict.fromkeys(("container", "response_format"), ()),
+        **unsupported_except("thinking", "stop_sequences"),
+        "container": (),
+        "context_management": ({}, {"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
         "mcp_servers": ([],),
     }
 

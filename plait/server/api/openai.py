@@ -23,6 +23,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"), ()),
     **dict.fromkeys(("json_schema", "regex", "ebnf", "stop_regex", "custom_logit_processor"), ()),
     **dict.fromkeys(("max_new_tokens", "min_new_tokens", "n_predict", "reasoning_budget", "repetition_detection"), ()),
+    **dict.fromkeys(("enable_thinking", "max_output_tokens", "stop_sequences"), ()),
     **dict.fromkeys(("functions", "bad_words", "logits_processors", "logprob_token_ids"), ([],)),
     **dict.fromkeys(("reasoning", "thinking", "vllm_xargs"), ({},)),
     **dict.fromkeys(("use_beam_search", "no_stop_trim", "return_tokens_as_token_ids"), (False,)),
@@ -33,6 +34,13 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "verbosity": ("medium",),
 }
+
+
+def unsupported_except(*names: str) -> dict[str, tuple[Any, ...]]:
+    """For an API that has `names`, and has its own way to say what these fields of a chat do."""
+    chat = ("response_format", "reasoning_effort", "max_completion_tokens")
+    kept = {name: values for name, values in UNSUPPORTED.items() if name not in names}
+    return kept | dict.fromkeys(chat, ()) | {"logprobs": (False,), "top_logprobs": (0,)}
 
 
 class JsonSchemaFormat(Schema):

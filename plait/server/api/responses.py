@@ -13,7 +13,7 @@ from plait.server import limits
 from plait.server.api.chat_completions import ChatRequest
 from plait.server.api.endpoint import Endpoint, ModelRequest
 from plait.server.api.errors import ApiError
-from plait.server.api.openai import UNSUPPORTED, CompletionDetails
+from plait.server.api.openai import CompletionDetails, unsupported_except
 from plait.server.api.reply import Reply, named_event
 from plait.server.choice import Delta
 from plait.server.conversation import Effort, Function, FunctionName, TextPart, flatten
@@ -87,12 +87,11 @@ class ReasoningOptions(Schema):
 
 class ResponsesRequest(ModelRequest, SamplingFields):
     unsupported = {
-        **{name: values for name, values in UNSUPPORTED.items() if name != "reasoning"},
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "response_format"), ()),
+        **unsupported_except("reasoning", "max_output_tokens"),
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ()),
         "context_management": ([],),
         "background": (False,),
         "truncation": ("disabled",),
-        "top_logprobs": (0,),
     }
 
     input: str | list[InputItem]

@@ -19,8 +19,12 @@ class Syntax:
     form: CallForm | None = None
     functions: tuple[Function, ...] = ()
     single_call: bool = False
-    forced: bool = False  # the grammar of a forced call lets a few stray characters follow the opening tag
-    constrained: bool = False  # a grammar takes over exactly at the closing tag
+    grammar: Literal["strict", "answer", "call"] | None = None  # which takes over exactly at the closing tag
+
+    @property
+    def constrained(self) -> bool:
+        """Whether the grammar decides all of the answer, and not only the calls in it."""
+        return self.grammar in ("answer", "call")
 
 
 class OutputParser:
@@ -63,7 +67,7 @@ class OutputParser:
     def _reasoning(self) -> Reading[None]:
         cursor, syntax = self._cursor, self._syntax
         reasoning = partial(cursor.emit, "reasoning")
-        markers = (END_THINK,) if syntax.constrained else (END_THINK, *self._openers)
+        markers = (END_THINK,) if syntax.grammar else (END_THINK, *self._openers)
         while (marker := (yield from cursor.until(markers, reasoning, "\n"))) and marker != END_THINK:
             cursor.taken()
             rest = yield from self._calls()
@@ -84,7 +88,7 @@ class OutputParser:
         self._begun = False
         try:
             yield from cursor.expect(form.opener)
-            if self._syntax.forced:
+            if self._syntax.grammar == "call":  # it lets a few stray characters through
                 yield from cursor.until((form.head,), lambda stray: None)
             more = True
             while more:
