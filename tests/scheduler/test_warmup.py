@@ -79,5 +79,5 @@ def test_every_kernel_and_candidate_compiles_for_sm90(sm90, tmp_path, kind):
             warm.forward(*step)
     names = {kernel.name for kernel in sm90}
     assert names >= {"_gather", "_add_norm", "_stream", "_store_kv", "_extend", "_split", "_merge", "_activate"}
-    assert kind == "llama" or names >= {"_conv", "_chunk_weights", "_scan", "_tail", "_checkpoint", "_gated_norm"}
+    assert kind == "llama" or names >= {"_conv", "_decays", "_vector", "_scan", "_tail", "_checkpoint", "_gated_norm"}
     assert all(kernel.asm["cubin"] for kernel in sm90)

@@ -24,6 +24,7 @@ def compiling_for_sm90():
     kernels, run, uses_triton = [], triton.JITFunction.run, launch.uses_triton
 
     def compile_instead(self, *args, grid, warmup, **options):
+        assert grid[0] < 1 << 31 and all(size < 1 << 16 for size in grid[1:]), f"{self} has too large a grid"
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         if kernel.metadata.shared > SHARED_MEMORY:
             raise triton.OutOfResources(kernel.metadata.shared, SHARED_MEMORY, "shared memory")

@@ -59,10 +59,11 @@ def _finish(acc, bias, n, N, part, RELU2: tl.constexpr):
 @triton.jit
 def _vector(
     x, weight, bias, out, N, K,
-    RELU2: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PIECES: tl.constexpr, PDL: tl.constexpr,
+    RELU2: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PIECES: tl.constexpr, PARTS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """One row. Programs are brief and load all their weights first, so the memory stays busy between two products."""
-    n, part = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(0)
+    n, part = tl.program_id(0) // PARTS * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(0) % PARTS
     k = (part * PIECES * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
     weight += tl.minimum(n, N - 1).to(tl.int64)[:, None] * K + k
     pieces = ()
@@ -152,8 +153,8 @@ def multiply(
         return out
     if tiles.m == 1:
         launch(
-            _vector, (tiles.parts, cdiv(N, tiles.n)), x, weight, bias, out, N, K, RELU2=relu2, BLOCK_N=tiles.n,
-            BLOCK_K=tiles.k, PIECES=cdiv(K, tiles.k * tiles.parts), num_warps=tiles.warps,
+            _vector, (tiles.parts * cdiv(N, tiles.n),), x, weight, bias, out, N, K, RELU2=relu2, BLOCK_N=tiles.n,
+            BLOCK_K=tiles.k, PIECES=cdiv(K, tiles.k * tiles.parts), PARTS=tiles.parts, num_warps=tiles.warps,
         )  # fmt: skip
         return out
     options = {"RELU2": relu2, "BLOCK_M": tiles.m, "BLOCK_N": tiles.n, "BLOCK_K": tiles.k}
@@ -192,12 +193,16 @@ def candidates(rows: int, N: int, K: int, itemsize: int, split: bool, relu2: boo
     if rows == 64:
         return deep, broad, Tiles(64, 128, 128, 4, 4, four, 1), Tiles(64, 32, 128, 4, 4, two, 2), CUBLAS
     if rows == 1:
-        parts = cdiv(K, 4096) if split else 1
-        vectors = [Tiles(1, n, 256 * warps, warps, 1, parts) for n, warps in ((2, 4), (4, 4), (2, 2), (4, 8), (1, 4))]
+        parts = cdiv(K, 8192) if split else 1
+        vectors = [Tiles(1, n, 256 * warps, warps, 1, parts) for n, warps in ((2, 1), (1, 2), (4, 8), (1, 4))]
         fitting = [tiles for tiles in vectors if tiles.n * K / parts / tiles.warps <= 8192]  # in 128 registers
-        return (*fitting, *candidates(16, N, K, itemsize, split, relu2, fixed)[:2])
+        return (*fitting, candidates(16, N, K, itemsize, split, relu2, fixed)[0])
     narrow, wide = Tiles(rows, 32, 256, 4, 3, two), Tiles(rows, 64, 128, 4, 3, four)
-    others = (Tiles(16, 64, 256, 4, 3, two), Tiles(16, 32, 512, 4, 3)) if rows == 16 else (deep, broad)
+    others = (
+        (Tiles(16, 32, 64, 2, 5, four), Tiles(16, 16, 256, 1, 3, two), Tiles(16, 32, 128, 2, 3, four))
+        if rows == 16
+        else (deep, broad)
+    )
     return *((wide, narrow) if N > 8192 else (narrow, wide)), wide._replace(stages=4), *others, CUBLAS
 
 

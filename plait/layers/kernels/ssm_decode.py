@@ -39,8 +39,8 @@ class DecodeConfig(NamedTuple):
     registers: int
 
 
-TAIL_CANDIDATES = (TailConfig(4, 1), TailConfig(2, 1), TailConfig(2, 2))
-CANDIDATES = (DecodeConfig(64, 4, 128), DecodeConfig(32, 2, 128), DecodeConfig(64, 4, 168))
+TAIL_CANDIDATES = (TailConfig(4, 1), TailConfig(2, 1))
+CANDIDATES = (DecodeConfig(64, 4, 128), DecodeConfig(64, 4, 168))
 
 PIECE = 32  # columns of the checkpoint in one load: a warp then spans four rows, and sums them with few shuffles
 

@@ -44,53 +44,31 @@ def ssm_scan_twin(space: StateSpace, xbc: Tensor, dt: Tensor, states: Tensor, ou
 
 
 @triton.jit(do_not_specialize=["sequences"])
-def _chunk_weights(
-    xbc, dt, A, dt_bias, weights, factors, table, sequences, dt_stride, low, high,
-    H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, CHUNK: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+def _decays(
+    dt, A, dt_bias, decays, table, sequences, dt_stride, low, high,
+    H: tl.constexpr, CHUNK: tl.constexpr, BLOCK_H: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Does for all chunks at once whatever does not need the state, to keep it off the scan's serial path.
-
-    weights[tile, head, i, j] is x[j]'s share in y[i]. factors[tile, head] holds the state's decay up to each token, and
-    then each token's share in the state at the chunk's end.
-    """
-    blocks: tl.constexpr = (H // G + BLOCK_H - 1) // BLOCK_H
-    tile, group, block = tl.program_id(0), tl.program_id(1) // blocks, tl.program_id(1) % blocks
+    """decays[tile, head] = Δ and its running sum times A·log₂e over one chunk, taken off the scan's serial path."""
+    tile = tl.program_id(0)
     s, chunk = find_tile(table, sequences, tile, ROW, CHUNK, 2)
     record = table + s * RECORD
     row, tokens, cached = tl.load(record + ROW).to(tl.int64), tl.load(record + TOKENS), tl.load(record + CACHED)
-    member, t, n = block * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, CHUNK), tl.arange(0, BLOCK_N)[None, :]
-    head, is_head = group * (H // G) + member, member < H // G
-    rate = tl.load(A + head, mask=is_head, other=0) * 1.4426950408889634  # exponents are in base 2
-    bias = tl.load(dt_bias + head, mask=is_head, other=0)
-    first = chunk * CHUNK - cached % CHUNK
+    head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    t = tl.arange(0, CHUNK)[None, :]
+    i = chunk * CHUNK - cached % CHUNK + t
+    live = (head < H) & (i >= 0) & (i < tokens)
+    rate, bias = tl.load(A + head, mask=head < H, other=0), tl.load(dt_bias + head, mask=head < H, other=0)
     chain(PDL)
-    if (chunk < 0) | (first >= tokens):
-        return
-
-    live = (first + t >= 0) & (first + t < tokens)
-    b_at = xbc + (row + first + t[:, None]) * (H * P + 2 * G * N) + H * P + group * N + n
-    b = tl.load(b_at, mask=live[:, None] & (n < N), other=0)
-    c = tl.load(b_at + G * N, mask=live[:, None] & (n < N), other=0)
-    raw = tl.load(dt + (row + first + t[None, :]) * dt_stride + head, mask=live[None, :] & is_head, other=0)
-    delta = tl.where(live[None, :], step_size(raw.to(tl.float32) + bias, low, high), 0)
-    sums = tl.cumsum(delta, 1) * rate
-    last = tl.sum(tl.where(t[None, :] == CHUNK - 1, sums, 0), 1, keep_dims=True)
-    target = factors + (tile.to(tl.int64) * H + head) * 2 * CHUNK + t[None, :]
-    tl.store(target, tl.exp2(sums), mask=is_head)
-    tl.store(target + CHUNK, tl.exp2(tl.minimum(last - sums, 0)) * delta, mask=is_head)
-
-    products = dot(c, tl.trans(b), tl.zeros([CHUNK, CHUNK], tl.float32))
-    weights += (tile.to(tl.int64) * H + group * (H // G)) * CHUNK * CHUNK + t[:, None] * CHUNK + t[None, :]
-    for one in range(block * BLOCK_H, tl.minimum((block + 1) * BLOCK_H, H // G)):
-        its_sums, its_delta = tl.sum(tl.where(member == one, sums, 0), 0), tl.sum(tl.where(member == one, delta, 0), 0)
-        shares = products * tl.exp2(tl.minimum(its_sums[:, None] - its_sums[None, :], 0)) * its_delta[None, :]
-        tl.store(weights + one * CHUNK * CHUNK, tl.where(t[:, None] >= t[None, :], shares, 0))
+    raw = tl.load(dt + (row + i) * dt_stride + head, mask=live, other=0).to(tl.float32)
+    delta = tl.where(live, step_size(raw + bias, low, high), 0)
+    target = decays + (tile.to(tl.int64) * H + head) * 2 * CHUNK + t
+    tl.store(target, delta, mask=head < H)
+    tl.store(target + CHUNK, tl.cumsum(delta, 1) * (rate * 1.4426950408889634), mask=head < H)
 
 
 @triton.jit
 def _scan(
-    xbc, weights, factors, D, states, out, table, slot_stride,
+    xbc, decays, D, states, out, table, slot_stride,
     H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, CHUNK: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -110,7 +88,7 @@ def _scan(
     state = tl.load(source + cells, mask=in_state & (cached > 0), other=0).to(tl.float32)  # transposed: [N, P]
     x_at = t[:, None] * width + head * P + p[None, :]
     b_at = t[:, None] * width + H * P + head // (H // G) * N + n[None, :]
-    first_tile = (row // CHUNK + 2 * s).to(tl.int64) * H + head
+    decays += ((row // CHUNK + 2 * s).to(tl.int64) * H + head) * 2 * CHUNK
     origin = cached // CHUNK * CHUNK  # the position at which chunk 0 starts
     for stop in range(tl.load(record + STOPS)):
         position, slot = read_stop(record, stop)
@@ -123,16 +101,19 @@ def _scan(
             x = tl.load(inputs + x_at, mask=live & (p[None, :] < P), other=0)
             b = tl.load(inputs + b_at, mask=live & (n[None, :] < N), other=0)
             c = tl.load(inputs + b_at + G * N, mask=live & (n[None, :] < N), other=0)
-            tile = first_tile + chunk * H
-            within = tl.load(weights + tile * CHUNK * CHUNK + t[:, None] * CHUNK + t[None, :])
-            decays = factors + tile * 2 * CHUNK
-            carried, kept, shares = tl.load(decays + t), tl.load(decays + CHUNK - 1), tl.load(decays + CHUNK + t)
+            scalars = decays + chunk * (H * 2 * CHUNK)
+            delta, sums = tl.load(scalars + t), tl.load(scalars + CHUNK + t)
+            last = tl.load(scalars + 2 * CHUNK - 1)
 
+            weights = dot(c, tl.trans(b), tl.zeros([CHUNK, CHUNK], tl.float32))
+            weights *= tl.exp2(tl.minimum(sums[:, None] - sums[None, :], 0)) * delta[None, :]
+            weights = tl.where(t[:, None] >= t[None, :], weights, 0).to(x.dtype)
             y = dot(c, state.to(c.dtype), tl.zeros([CHUNK, BLOCK_P], tl.float32))
-            y = dot(within, x, y * carried[:, None] + skip * x)
-            state = dot(tl.trans(b), (x * shares[:, None]).to(x.dtype), state * kept)
+            y = dot(weights, x, y * tl.exp2(sums)[:, None]) + skip * x
             target = out + (row + first).to(tl.int64) * (H * P) + t[:, None] * (H * P) + head * P + p[None, :]
             tl.store(target, y, mask=live & (p[None, :] < P))
+            weighted = x * (tl.exp2(tl.minimum(last - sums, 0)) * delta)[:, None]
+            state = dot(tl.trans(b), weighted.to(x.dtype), state * tl.exp2(last))
         tl.store(states + slot * slot_stride + cells, state, mask=in_state)
 
 
@@ -145,19 +126,18 @@ def ssm_scan(
         return
     table, heads = batch.extends.table, space.heads
     tiles = batch.rows // PAGE + 2 * len(table)
-    weights = xbc.new_empty(tiles, heads, PAGE, PAGE)
-    factors = space.A.new_empty(tiles, heads, 2, PAGE)
-    sizes = {**space.sizes, "CHUNK": PAGE, "BLOCK_N": max(power_of_2(space.state_size), 16)}
+    decays = dt.new_empty(tiles, heads, 2, PAGE, dtype=torch.float32)
     launch(
-        _chunk_weights, (tiles, space.groups * cdiv(heads // space.groups, 4)), xbc, dt, space.A, space.dt_bias,
-        weights, factors, table, len(table), dt.stride(0), *space.limits, **sizes, BLOCK_H=4,
+        _decays, (tiles, cdiv(heads, 16)), dt, space.A, space.dt_bias, decays, table, len(table), dt.stride(0),
+        *space.limits, H=heads, CHUNK=PAGE, BLOCK_H=16,
     )  # fmt: skip
 
     def attempt(config: ScanConfig) -> None:
         block_p = max(min(config.block_p, power_of_2(space.head_size)), 16)
         launch(
-            _scan, (heads * cdiv(space.head_size, block_p), len(table)), xbc, weights, factors, space.D, states, out,
-            table, states.stride(0), **sizes, BLOCK_P=block_p, num_warps=config.warps, num_stages=config.stages,
+            _scan, (heads * cdiv(space.head_size, block_p), len(table)), xbc, decays, space.D, states, out, table,
+            states.stride(0), **space.sizes, CHUNK=PAGE, BLOCK_P=block_p,
+            BLOCK_N=max(power_of_2(space.state_size), 16), num_warps=config.warps, num_stages=config.stages,
         )  # fmt: skip
 
     crowded = batch.rows >= 2 * batch.longest_extend  # several sequences fill the GPU without heads being split
