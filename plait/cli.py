@@ -33,6 +33,9 @@ _ENGINE_HELP = {
     "enable_prefix_caching": "Reuse the state and KV of prefixes seen before.",
     "speculative_tokens": "Tokens to draft each step by n-gram lookup.",
     "deterministic": "Give a request the same bits whatever else is running.",
+    "tensor_parallel_size": "The GPUs that share each replica of the model.",
+    "data_parallel_size": "The replicas behind the port, each on its own GPUs.",
+    "enable_dp_attention": "Split MLP and MoE layers among the GPUs of all replicas.",
 }
 
 app = typer.Typer(

@@ -13,6 +13,7 @@ _CHOICES = {
     "mamba_ssm_cache_dtype": ("auto", "float32", "float16"),
 }
 _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
+_SIZES = ("tensor_parallel_size", "data_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,13 @@ class EngineOptions:
     enable_prefix_caching: bool = True
     speculative_tokens: int = 0
     deterministic: bool = False
+    tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+    enable_dp_attention: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.data_parallel_size
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -42,6 +50,11 @@ class EngineOptions:
         for name in _COUNTS:
             value = getattr(self, name)
             self._require(name, value is None or (isinstance(value, int) and value > 0), "a positive integer")
+        for name in _SIZES:
+            value = getattr(self, name)
+            self._require(name, isinstance(value, int) and value > 0, "a positive integer")
+        if self.enable_dp_attention:
+            self._require("data_parallel_size", self.data_parallel_size > 1, "at least 2 with --enable-dp-attention")
         self._require("gpu_memory_utilization", 0 < self.gpu_memory_utilization <= 1, "above 0 and at most 1")
         self._require(
             "speculative_tokens",

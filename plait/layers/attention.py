@@ -11,6 +11,7 @@ from plait.layers.kernels.paged_kv import store_kv
 from plait.layers.linear import Linear
 from plait.layers.loader import Loader
 from plait.layers.mixer import Buffer, Cost, Memory, Mixer, PartialSum
+from plait.layers.ranks import spread
 from plait.sizes import PAGE
 
 
@@ -31,11 +32,16 @@ class Attention(Mixer):
         rope: Callable[[Tensor, Tensor], None] | None = None,
     ) -> None:
         self.runtime, self.rope = loader.runtime, rope
-        self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
+        replica = self.runtime.ranks.replica
+        queries = spread(replica.share(heads, "attention heads"), head_size)
+        keys = spread(replica.share(kv_heads, "KV heads", repeat=True), head_size)
+        self.heads, self.kv_heads, self.head_size = len(queries) // head_size, len(keys) // head_size, head_size
         self.scale = head_size**-0.5 if scale is None else scale
-        outputs = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
-        self.qkv = Linear.joined(loader, {f"{name}.{p}": n * head_size for p, n in outputs.items()}, hidden, bias=bias)
-        self.out = Linear.load(loader, f"{name}.o_proj", hidden, heads * head_size, bias=bias)
+        outputs = {"q_proj": (heads, queries), "k_proj": (kv_heads, keys), "v_proj": (kv_heads, keys)}
+        self.qkv = Linear.joined(
+            loader, {f"{name}.{part}": (n * head_size, held) for part, (n, held) in outputs.items()}, hidden, bias=bias
+        )
+        self.out = Linear.summand(loader, f"{name}.o_proj", (hidden, heads * head_size), queries, replica, bias=bias)
 
     def buffers(self) -> dict[str, Buffer]:
         return {"kv": Buffer((2, self.kv_heads, PAGE, self.head_size), self.runtime.dtype, paged=True)}

@@ -68,6 +68,13 @@ class Sequences:
         return {name: table[:, index, None] for index, name in enumerate(Record._fields)}
 
 
+class GivenRows(NamedTuple):
+    """Embeddings that requests brought with them."""
+
+    rows: Tensor  # int64 [n]
+    values: Tensor  # [n, hidden], in the model's dtype
+
+
 @dataclass(frozen=True)
 class ForwardBatch:
     """Tensors are int32 and on the device. A CUDA graph freezes their shapes and the plain integers."""
@@ -77,6 +84,7 @@ class ForwardBatch:
     positions: Tensor  # [rows]
     places: Tensor  # [rows] page * PAGE + offset of each row's KV; -1 for a pad row
     real_rows: Tensor  # [1]
+    team_rows: Tensor  # [replicas] the real rows of each replica that steps with this one
     decodes: Sequences
     extends: Sequences
     pages: Tensor  # the pages of every sequence, end to end
@@ -84,6 +92,7 @@ class ForwardBatch:
     longest_extend: int  # the most new tokens in an extending sequence
     longest_context: int  # the most tokens, old and new, in an extending sequence
     kv_splits: int  # at least the sum of the decodes' splits
+    given: GivenRows | None = None  # in place of their tokens' embeddings
 
     @property
     def rows(self) -> int:

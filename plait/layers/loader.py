@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from plait.layers.ranks import Ranks
 from plait.layers.tuner import Tuner
 
 
@@ -23,6 +24,7 @@ class Runtime:
     state_dtype: torch.dtype = torch.float32
     decode_width: int = 1  # the most tokens that a decoding sequence brings to a step
     tuner: Tuner = field(default_factory=Tuner)
+    ranks: Ranks = field(default_factory=Ranks)
 
 
 class Dummy(enum.Enum):

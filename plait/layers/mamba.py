@@ -7,17 +7,21 @@ from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch
 from plait.layers.kernels.conv import causal_conv, window_length
-from plait.layers.kernels.gated_norm import gated_norm
+from plait.layers.kernels.gated_norm import gated_norm, gated_squares
 from plait.layers.kernels.ssm import StateSpace
 from plait.layers.kernels.ssm_decode import Tails, ssm_decode, tail_length
 from plait.layers.kernels.ssm_scan import ssm_scan
 from plait.layers.linear import Linear
 from plait.layers.loader import Dummy, Loader
 from plait.layers.mixer import Buffer, Cost, Memory, Mixer, PartialSum
+from plait.layers.ranks import spread
 
 
 class Mamba2(Mixer):
-    """z, xBC, dt = in_proj(u);  y = SSM(conv(xBC), dt);  out_proj(gated_norm(y, z))"""
+    """z, xBC, dt = in_proj(u);  y = SSM(conv(xBC), dt);  out_proj(gated_norm(y, z))
+
+    A rank holds some heads and the B and C of their groups. With fewer groups than ranks, neighbours share one.
+    """
 
     def __init__(
         self,
@@ -36,23 +40,35 @@ class Mamba2(Mixer):
         dt_limit: tuple[float, float] = (0.0, math.inf),
     ) -> None:
         self.runtime, self.eps = loader.runtime, eps
-        inner = heads * head_size
-        channels = inner + 2 * groups * state_size
-        self.widths = [inner, channels, heads]
-        self.in_proj = Linear.load(loader, f"{name}.in_proj", sum(self.widths), hidden, bias=bias)
-        self.conv_weight = loader.tensor(f"{name}.conv1d.weight", (channels, 1, conv_width))[:, 0].T.contiguous()
+        self.replica = replica = self.runtime.ranks.replica
+        own_heads, own_groups = replica.share(heads, "Mamba heads"), replica.share(groups, "Mamba groups", repeat=True)
+        self.sharers = spread(own_groups, replica.size // groups)  # the ranks of its group, if ranks outnumber groups
+        inner, keys = heads * head_size, groups * state_size
+        channels = inner + 2 * keys
+
+        def xbc(start: int) -> list[range]:
+            b, c = (spread(own_groups, state_size, start + inner + before) for before in (0, keys))
+            return [spread(own_heads, head_size, start), b, c]
+
+        z, dt = spread(own_heads, head_size), spread(own_heads, 1, inner + channels)
+        self.widths = [len(z), sum(map(len, xbc(0))), len(dt)]
+        self.in_proj = Linear.load(
+            loader, f"{name}.in_proj", inner + channels + heads, hidden, bias=bias, outputs=[z, *xbc(inner), dt]
+        )
+        taps = loader.tensor(f"{name}.conv1d.weight", (channels, 1, conv_width), keep=xbc(0))
+        self.conv_weight = taps[:, 0].T.contiguous()
         if conv_bias:
-            self.conv_bias = loader.tensor(f"{name}.conv1d.bias", (channels,), dummy=Dummy.ZEROS)
+            self.conv_bias = loader.tensor(f"{name}.conv1d.bias", (channels,), dummy=Dummy.ZEROS, keep=xbc(0))
         else:
-            self.conv_bias = self.conv_weight.new_zeros(channels)
+            self.conv_bias = taps.new_zeros(len(taps))
         a_log, d, dt_bias = (
-            loader.tensor(f"{name}.{part}", (heads,), dummy=dummy, dtype=torch.float32)
+            loader.tensor(f"{name}.{part}", (heads,), dummy=dummy, dtype=torch.float32, keep=[own_heads])
             for part, dummy in (("A_log", Dummy.LOG_DECAY), ("D", Dummy.ONES), ("dt_bias", Dummy.STEP_BIAS))
         )
         rates = a_log if a_log.is_meta else -a_log.exp()
-        self.space = StateSpace(rates, d, dt_bias, head_size, state_size, groups, dt_limit)
-        self.norm_weight = loader.tensor(f"{name}.norm.weight", (inner,), dummy=Dummy.ONES)
-        self.out_proj = Linear.load(loader, f"{name}.out_proj", hidden, inner, bias=bias)
+        self.space = StateSpace(rates, d, dt_bias, head_size, state_size, len(own_groups), dt_limit)
+        self.norm_weight = loader.tensor(f"{name}.norm.weight", (inner,), dummy=Dummy.ONES, keep=[z])
+        self.out_proj = Linear.summand(loader, f"{name}.out_proj", (hidden, inner), z, replica, bias=bias)
 
     def buffers(self) -> dict[str, Buffer]:
         space, dtype, width = self.space, self.runtime.dtype, self.runtime.decode_width
@@ -74,7 +90,8 @@ class Mamba2(Mixer):
             ssm_decode(self.space, xbc, dt, memory["checkpoint"], tails, y, batch, self.runtime.tuner)
         if batch.extends:
             ssm_scan(self.space, xbc, dt, memory["checkpoint"], y, batch, self.runtime.tuner)
-        return self.out_proj.partial(gated_norm(y, z, self.norm_weight, self.space.groups, self.eps))
+        shared = (self.replica.all_gather(gated_squares(y, z)), self.sharers) if len(self.sharers) > 1 else None
+        return self.out_proj.partial(gated_norm(y, z, self.norm_weight, self.space.groups, self.eps, shared))
 
     def cost(self) -> Cost:
         taps, channels = self.conv_weight.shape

@@ -26,10 +26,10 @@ class Buffer:
 
 
 class ScatterMode(enum.Enum):
-    """Which rows a mixer takes."""
+    """Which rows a mixer takes, and so which ranks share its weights."""
 
     REPLICA = enum.auto()  # those of its own replica, whose state it holds
-    ALL = enum.auto()  # any rows, since it treats each alone
+    ALL = enum.auto()  # those of the whole team, replica after replica, since it treats each row alone
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,10 @@ class MLP(Mixer):
     ) -> None:
         self.gated = gated
         inputs = ("gate_proj", "up_proj") if gated else ("up_proj",)
-        self.up = Linear.joined(loader, {f"{name}.{part}": width for part in inputs}, hidden, bias=bias)
-        self.down = Linear.load(loader, f"{name}.down_proj", hidden, width, bias=bias)
+        team = loader.runtime.ranks.team
+        held = team.share(width, "MLP channels")
+        self.up = Linear.joined(loader, {f"{name}.{part}": (width, held) for part in inputs}, hidden, bias=bias)
+        self.down = Linear.summand(loader, f"{name}.down_proj", (hidden, width), held, team, bias=bias)
 
     def forward(self, x: Tensor, batch: ForwardBatch, memory: Memory) -> PartialSum:
         return self.down.partial(activate(self.up(x), gated=True) if self.gated else self.up(x, relu2=True))

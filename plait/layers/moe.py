@@ -4,6 +4,8 @@
     y = shared(x) + widen(Σ share·expert(narrow(x)))
 
 Every expert is down(relu(up(·))²). The router always sees the full-width row.
+
+A rank holds whole routed experts, and some channels of the shared one. `widen` is linear, so each widens its own sum.
 """
 
 import torch
@@ -12,8 +14,8 @@ from torch import Tensor
 from plait.layers.forward_batch import ForwardBatch
 from plait.layers.kernels.launch import uses_triton
 from plait.layers.kernels.moe import run_experts
-from plait.layers.kernels.moe_sum import sum_experts
 from plait.layers.kernels.route import Router, route, split_weight
+from plait.layers.kernels.sum_parts import sum_parts
 from plait.layers.linear import Linear
 from plait.layers.loader import Dummy, Loader
 from plait.layers.mixer import Cost, Memory, Mixer, PartialSum, ScatterMode
@@ -39,40 +41,41 @@ class MoE(Mixer):
     ) -> None:
         """`bias` applies to the shared expert and the latent projections. Routed experts have none."""
         runtime = loader.runtime
-        self.tuner = runtime.tuner
+        self.tuner, team = runtime.tuner, runtime.ranks.team
+        held, channels = team.share(experts, "experts"), team.share(shared_width, "shared-expert channels")
         gate = loader.tensor(f"{name}.gate.weight", (experts, hidden), dtype=torch.float32)
         offsets = loader.tensor(
             f"{name}.gate.e_score_correction_bias", (experts,), dummy=Dummy.ZEROS, dtype=torch.float32
         )
         terms = split_weight(gate, runtime.dtype if uses_triton(gate) else torch.float32)
-        self.router = Router(terms, offsets, top_k, scale, normalise)
-        self.counts = torch.zeros(
-            experts, dtype=torch.int32, device=runtime.device
-        )  # rows per expert, in the last step
+        self.router = Router(terms, offsets, top_k, scale, normalise, held.start)
+        self.counts = torch.zeros(len(held), dtype=torch.int32, device=runtime.device)  # each one's rows, last step
 
-        self.up = _load_experts(loader, f"{name}.experts", "up_proj", (experts, width, latent or hidden))
-        self.down = _load_experts(loader, f"{name}.experts", "down_proj", (experts, latent or hidden, width))
-        self.shared_up = Linear.load(loader, f"{name}.shared_experts.up_proj", shared_width, hidden, bias=bias)
-        self.shared_down = Linear.load(loader, f"{name}.shared_experts.down_proj", hidden, shared_width, bias=bias)
+        self.up = _load_experts(loader, f"{name}.experts", "up_proj", (experts, width, latent or hidden), held)
+        self.down = _load_experts(loader, f"{name}.experts", "down_proj", (experts, latent or hidden, width), held)
+        up, down = f"{name}.shared_experts.up_proj", f"{name}.shared_experts.down_proj"
+        self.shared_up = Linear.load(loader, up, shared_width, hidden, bias=bias, outputs=[channels])
+        self.shared_down = Linear.summand(loader, down, (hidden, shared_width), channels, team, bias=bias)
         self.latent: tuple[Linear, Linear] | None = None
         if latent is not None:
             self.latent = (
                 Linear.load(loader, f"{name}.fc1_latent_proj", latent, hidden, bias=bias),
-                Linear.load(loader, f"{name}.fc2_latent_proj", hidden, latent, bias=bias),
+                Linear.summand(loader, f"{name}.fc2_latent_proj", (hidden, latent), range(latent), team, bias=bias),
             )
 
     def forward(self, x: Tensor, batch: ForwardBatch, memory: Memory) -> PartialSum:
-        routes = route(x, self.router, batch.real_rows, self.counts, self.tuner)
+        routes = route(x, self.router, batch.team_rows, self.counts, self.tuner)
+        blank = x.new_empty if routes.ranks == 1 else x.new_zeros  # nothing is written for another rank's expert
         if self.latent is None:
-            parts = x.new_empty(1 + routes.top_k, *x.shape)
+            parts = blank(1 + routes.top_k, *x.shape)
             run_experts(x, self.up, self.down, routes, parts[1:], self.tuner)
         else:
             narrow, widen = self.latent
             inner = narrow(x)
-            routed = inner.new_empty(routes.top_k, *inner.shape)
+            routed = blank(routes.top_k, *inner.shape)
             run_experts(inner, self.up, self.down, routes, routed, self.tuner)
             parts = x.new_empty(2, *x.shape)
-            widen(sum_experts(routed), out=parts[1])
+            widen(sum_parts(routed), out=parts[1])
         self.shared_down(self.shared_up(x, relu2=True), out=parts[0])
         return PartialSum(parts)
 
@@ -90,12 +93,15 @@ class MoE(Mixer):
         return sum((linear.cost() for linear in (self.shared_up, self.shared_down, *(self.latent or ()))), cost)
 
 
-def _load_experts(loader: Loader, name: str, projection: str, shape: tuple[int, int, int]) -> Tensor:
-    """One projection of every expert, whether the checkpoint stacks them or stores each by itself."""
+def _load_experts(loader: Loader, name: str, projection: str, shape: tuple[int, int, int], held: range) -> Tensor:
+    """One projection of the `held` experts, whether the checkpoint stacks them or stores each by itself."""
     names = [f"{name}.{expert}.{projection}.weight" for expert in range(shape[0])]
     if not any(map(loader.has, names)):
-        return loader.tensor(f"{name}.{projection}", shape)
-    stacked = torch.empty(shape, dtype=loader.runtime.dtype, device=loader.runtime.device)
-    for expert, expert_name in zip(stacked, names, strict=True):
-        expert.copy_(loader.tensor(expert_name, shape[1:]))
+        return loader.tensor(f"{name}.{projection}", shape, keep=[held])
+    stacked = torch.empty(len(held), *shape[1:], dtype=loader.runtime.dtype, device=loader.runtime.device)
+    for expert, expert_name in enumerate(names):
+        if expert in held:
+            stacked[expert - held.start].copy_(loader.tensor(expert_name, shape[1:]))
+        else:
+            loader.tensor(expert_name, shape[1:], keep=[])  # checked, but not read
     return stacked

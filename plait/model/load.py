@@ -1,5 +1,6 @@
 """From options to a model on its device. Whatever can be refused is refused before any weight is read."""
 
+import dataclasses
 import logging
 import os
 import time
@@ -13,11 +14,12 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from plait.errors import PlaitError
 from plait.layers.loader import Runtime
+from plait.layers.ranks import Group, Ranks, SplitError
 from plait.layers.tuner import Tuner
 from plait.model.config import Config
 from plait.model.loaders import DummyLoader, SafetensorsLoader, Survey
 from plait.model.model import Model
-from plait.model.registry import family_of
+from plait.model.registry import Family, family_of
 from plait.model.source import ModelSource
 from plait.model.weights import list_weights, some
 from plait.options import EngineOptions
@@ -26,17 +28,22 @@ logger = logging.getLogger(__name__)
 
 _GIB = 2**30
 _SECONDS_BETWEEN_LOG_LINES = 5
+_MOST_RANKS_SUGGESTED = 64
 
 
-def load_model(options: EngineOptions) -> Model:
+def load_model(options: EngineOptions, ranks: Ranks | None = None) -> Model:
+    """One rank's share of the model."""
     source = ModelSource.open(options)
     config = Config(source.config)
     family = family_of(config)
-    runtime = make_runtime(options, source)
+    runtime = make_runtime(options, source, ranks)
 
     # The config alone gives the size, so a model that cannot fit is not even downloaded.
     survey = Survey(runtime)
-    family.build(config, survey)
+    try:
+        family.build(config, survey)
+    except SplitError as error:
+        raise SplitError(f"{error}; {_sizes_that_work(family, config, runtime)}") from None
     _check_fit(survey.bytes, runtime, options)
 
     stored = None
@@ -50,7 +57,7 @@ def load_model(options: EngineOptions) -> Model:
             logger.info("Skipping %d tensors that serving does not use: %s", len(skipped), some(skipped, 2))
 
     started = time.monotonic()
-    with _progress(survey.bytes) as advance:
+    with _progress(survey.bytes, logger.isEnabledFor(logging.INFO) or options.ranks == 1) as advance:
         loader = DummyLoader(runtime, advance) if stored is None else SafetensorsLoader(runtime, stored, advance)
         model = family.build(config, loader)
     if runtime.device.type == "cuda":
@@ -67,8 +74,10 @@ def load_model(options: EngineOptions) -> Model:
     return model
 
 
-def make_runtime(options: EngineOptions, source: ModelSource) -> Runtime:
+def make_runtime(options: EngineOptions, source: ModelSource, ranks: Ranks | None = None) -> Runtime:
     """Works out what the options leave open."""
+    if ranks is None and options.ranks > 1:
+        raise PlaitError("this runs on one rank: only `plait serve`, create_app and LLM start several")
     limit = source.max_position_embeddings
     max_model_len = options.max_model_len or limit
     if max_model_len > limit and options.load_format != "dummy":
@@ -81,7 +90,27 @@ def make_runtime(options: EngineOptions, source: ModelSource) -> Runtime:
         state_dtype=torch.float16 if options.mamba_ssm_cache_dtype == "float16" else torch.float32,
         decode_width=1 + options.speculative_tokens,
         tuner=Tuner.for_options(options, device),
+        ranks=ranks or Ranks(),
     )
+
+
+def _sizes_that_work(family: Family, config: Config, runtime: Runtime) -> str:
+    """Found by trying, so that a family need not state its constraints twice."""
+
+    def splits(replica: int, team: int) -> bool:
+        ranks = Ranks(replica=Group(size=replica), team=Group(size=team))
+        try:
+            family.build(config, Survey(dataclasses.replace(runtime, ranks=ranks)))
+        except SplitError:
+            return False
+        return True
+
+    sizes = range(1, _MOST_RANKS_SUGGESTED + 1)
+    advice = f"--tensor-parallel-size can be {', '.join(str(size) for size in sizes if splits(size, size))}"
+    if runtime.ranks.peers.size > 1:
+        teams = ", ".join(str(size) for size in sizes[1:] if splits(1, size))
+        advice += f", and with --enable-dp-attention its product with --data-parallel-size can be {teams or 'nothing'}"
+    return advice
 
 
 def _device(choice: str) -> torch.device:
@@ -122,8 +151,9 @@ def _check_fit(size: int, runtime: Runtime, options: EngineOptions) -> None:
         room, where = _host_memory(), "of memory is all that this machine has"
     if size > room:
         hint = "; --dtype bfloat16 would halve them" if runtime.dtype == torch.float32 and size < 2 * room else ""
+        each = " on each rank" if runtime.ranks.team.size > 1 else ""
         raise PlaitError(
-            f"the weights of {options.model} take {size / _GIB:.1f} GiB in {_dtype_name(runtime.dtype)}, "
+            f"the weights of {options.model} take {size / _GIB:.1f} GiB in {_dtype_name(runtime.dtype)}{each}, "
             f"but {room / _GIB:.1f} GiB {where}{hint}"
         )
 
@@ -137,7 +167,7 @@ def _host_memory() -> int:
 
 
 @contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], None]]:
+def _progress(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal, and elsewhere a log line every few seconds."""
     console = Console(stderr=True)
     columns = ("Loading weights", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
@@ -152,5 +182,5 @@ def _progress(total: int) -> Iterator[Callable[[int], None]]:
             logged = time.monotonic()
             logger.info("Loading weights: %.1f of %.1f GiB", bar.tasks[0].completed / _GIB, total / _GIB)
 
-    with bar if console.is_terminal else nullcontext():
+    with bar if shown and console.is_terminal else nullcontext():
         yield advance

@@ -11,6 +11,7 @@ from plait.layers.forward_batch import ForwardBatch
 from plait.layers.linear import Linear
 from plait.layers.loader import Dummy, Loader
 from plait.layers.mixer import Memory, Mixer, PartialSum, ScatterMode
+from plait.layers.vocabulary import join_logits, load_share, look_up
 
 
 @dataclass(frozen=True)
@@ -34,21 +35,25 @@ class Model:
         norm: RMSNorm,
     ) -> None:
         self.runtime, self.vocab_size, self.blocks, self.norm = loader.runtime, vocab_size, blocks, norm
-        self.communicator = LayerCommunicator()
-        dummy = Dummy.MATRIX if head is None else Dummy.EMBEDDING
-        self.embedding = loader.tensor(f"{embedding}.weight", (vocab_size, hidden), dummy=dummy)
-        if head is None:
-            self.head = Linear(self.embedding, None, self.runtime)
-        else:
-            self.head = Linear.load(loader, head, vocab_size, hidden)
+        self.hidden, self.communicator = hidden, LayerCommunicator(self.runtime)
+        self.embedding = load_share(loader, embedding, vocab_size, hidden, Dummy.EMBEDDING if head else Dummy.MATRIX)
+        weight = load_share(loader, head, vocab_size, hidden, Dummy.MATRIX) if head else self.embedding
+        self.head = Linear(weight, None, self.runtime)
 
     def forward(self, batch: ForwardBatch, memory: Sequence[Memory]) -> Tensor:
         """The normalised hidden states [rows, hidden]; `memory` has each block's buffers."""
-        output, residual = PartialSum(self.embedding.index_select(0, batch.tokens)[None]), None
+        output, residual = self._embed(batch), None
         for block, buffers in zip(self.blocks, memory, strict=True):
             x, residual = self.communicator.enter(output, residual, block.norm, block.mixer.scatter_mode, batch)
             output = block.mixer.forward(x, batch, buffers)
         return self.communicator.enter(output, residual, self.norm, ScatterMode.REPLICA, batch)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden, dtype=torch.float32)
+        return join_logits(self.head(hidden, dtype=torch.float32), self.vocab_size, self.runtime.ranks.replica)
+
+    def _embed(self, batch: ForwardBatch) -> PartialSum | Tensor:
+        embedded = look_up(self.embedding, batch.tokens, self.runtime.ranks.replica)
+        if batch.given is None:
+            return embedded
+        # Written into a partial sum, a given row would be counted once for each rank.
+        return self.communicator.finish(embedded, batch).index_copy_(0, *batch.given)

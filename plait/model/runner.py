@@ -17,9 +17,9 @@ class Runner:
         self._stream: torch.cuda.Stream | None = None
         self._pool: tuple[int, int] | None = None
 
-    def forward(self, batch: ForwardBatch) -> Tensor:
+    def forward(self, batch: ForwardBatch, *, eager: bool = False) -> Tensor:
         """The hidden states, valid until the next call."""
-        captured = self._graphs.get(_shape(batch))
+        captured = None if eager else self._graphs.get(_shape(batch))
         if captured is None:
             return self.model.forward(batch, self.arena.memory)
         graph, hidden = captured

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from plait.layers.forward_batch import RECORD_WIDTH, ForwardBatch, ForwardMode, Record, Sequences
+from plait.layers.forward_batch import RECORD_WIDTH, ForwardBatch, ForwardMode, GivenRows, Record, Sequences
 from plait.layers.kernels.gather import gather
 from plait.layers.kernels.launch import cdiv, power_of_2
 from plait.layers.loader import Runtime
 from plait.scheduler.span import Span
 from plait.sizes import PAGE
 
-HEADER = 4  # the count of real rows, padded to 16 bytes
 NO_STOPS = (0,) * (RECORD_WIDTH - len(Record._fields))
 
 # Decode attention cuts the batch's pages into about this many equal splits, so that few sequences fill the GPU too.
@@ -35,6 +34,14 @@ class Shape(NamedTuple):
         return cls(sum(s.count for s in decodes) + sum(s.count for s in extends), len(decodes), len(extends))
 
 
+class Demand(NamedTuple):
+    """What a replica brings to a step that several take together."""
+
+    shape: Shape
+    eager: bool  # it cannot run from a graph, so neither may the others: NCCL wants all ranks to launch alike
+    busy: bool  # it will need another step
+
+
 class BatchBuilder:
     """Owns the seats: each running sequence's tokens, its cursor and the position of its checkpoint, on the device.
 
@@ -49,11 +56,26 @@ class BatchBuilder:
         length = runtime.max_model_len + self.width
         self.history, self.cursors, self.checkpoints = integers(seats, length), integers(seats), integers(seats)
         self._rows = integers(3, power_of_2(max(max_rows, seats * self.width, 32)))
-        self._upload = integers(HEADER + (2 * seats + 128) * RECORD_WIDTH + seats * (cdiv(length, PAGE) + 1))
+        self._replicas = runtime.ranks.peers.size
+        self._header = cdiv(1 + self._replicas, 4) * 4  # its real rows, then each replica's, in whole 16-byte units
+        self._upload = integers(self._header + (2 * seats + 128) * RECORD_WIDTH + seats * (cdiv(length, PAGE) + 1))
+        self._real_rows, self._team_rows = self._upload[:1], self._upload[1 : 1 + self._replicas]
 
-    def build(self, decodes: Sequence[Span], extends: Sequence[Span], padded: Shape | None = None) -> ForwardBatch:
-        """With `padded`, the batch has that shape, and its plain integers depend on nothing else."""
+    def build(
+        self,
+        decodes: Sequence[Span],
+        extends: Sequence[Span],
+        padded: Shape | None = None,
+        team_rows: Sequence[int] = (),
+        given: GivenRows | None = None,
+    ) -> ForwardBatch:
+        """With `padded`, the batch has that shape, and its plain integers depend on nothing else.
+
+        `team_rows` are the real rows of each replica, if those differ. All then pad to the most.
+        """
         shape = padded or Shape.of(decodes, extends)
+        if team_rows and not padded:
+            shape = shape._replace(rows=max(team_rows))
         if self.fixed_splits:
             share, kv_splits = 0, FIXED_SPLITS * shape.decodes
         else:
@@ -61,7 +83,7 @@ class BatchBuilder:
             share = cdiv(sum(cdiv(s.context + s.count, PAGE) for s in decodes), wanted or 1)
             kv_splits = wanted + shape.decodes
 
-        words, pages, row, split = array("i", bytes(4 * HEADER)), array("i"), 0, 0
+        words, pages, row, split = array("i", bytes(4 * self._header)), array("i"), 0, 0
         for s in decodes:  # the device fills in `cached` and `folded`
             needed = (s.context + s.count + PAGE - 1) // PAGE
             splits = (needed + share - 1) // share if share else FIXED_SPLITS
@@ -77,18 +99,20 @@ class BatchBuilder:
             pages += s.pages[: cdiv(s.context + s.count, PAGE)]
             row += s.count
         words.extend((row, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, *NO_STOPS) * (shape.extends - len(extends)))
-        words[0], table_end = row, len(words)
+        words[: 1 + self._replicas] = array("i", (row, *(team_rows or (row,) * self._replicas)))
+        table_end = len(words)
 
         host = torch.frombuffer(words + pages, dtype=torch.int32)
         self._upload[: len(host)].copy_(host.pin_memory() if self._upload.is_cuda else host, non_blocking=True)
-        table = self._upload[HEADER:table_end].view(-1, RECORD_WIDTH)
+        table = self._upload[self._header : table_end].view(-1, RECORD_WIDTH)
         tokens, positions, places = self._rows[:, : shape.rows]
         batch = ForwardBatch(
             mode=_mode(bool(decodes), bool(extends)),
             tokens=tokens,
             positions=positions,
             places=places,
-            real_rows=self._upload[:1],
+            real_rows=self._real_rows,
+            team_rows=self._team_rows,
             decodes=Sequences(table[: shape.decodes]),
             extends=Sequences(table[shape.decodes :]),
             pages=self._upload[table_end:],
@@ -96,6 +120,7 @@ class BatchBuilder:
             longest_extend=shape.rows if padded else max((s.count for s in extends), default=0),
             longest_context=shape.rows if padded else max((s.context + s.count for s in extends), default=0),
             kv_splits=kv_splits,
+            given=given,
         )
         gather(batch, table, self.history, self.cursors, self.checkpoints)
         return batch

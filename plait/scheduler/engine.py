@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,12 +12,14 @@ from msgspec.structs import replace
 from plait.errors import RequestError
 from plait.layers.kernels.launch import compile_only
 from plait.layers.kernels.sample_rows import NON_FINITE, SampleRow
+from plait.layers.ranks import Ranks
 from plait.layers.sampler import SampleBatch, choose
 from plait.model.source import ModelSource
 from plait.options import EngineOptions
 from plait.scheduler import scores
+from plait.scheduler.builder import Demand
 from plait.scheduler.drafter import Drafter, NgramDrafter
-from plait.scheduler.flight import Flight
+from plait.scheduler.flight import Flight, demand
 from plait.scheduler.grammars import Grammars
 from plait.scheduler.guide import Guide
 from plait.scheduler.job import Job, SampleBuilder
@@ -34,7 +36,7 @@ NOT_FINITE = "the model produced a logit that is not finite"
 NOTHING_LEFT = "the request's constraints allow no token here"
 
 
-def _check(new: NewRequest, limits: Limits) -> None:
+def _check(new: NewRequest, limits: Limits, hidden: int) -> None:
     """The API process refuses all this first. It is checked again because on the device it would harm everyone."""
     sampling = new.sampling
     if not new.prompt:
@@ -47,6 +49,8 @@ def _check(new: NewRequest, limits: Limits) -> None:
     for ids in (new.prompt, sampling.stop_token_ids, sampling.logit_bias, new.reasoning.end if new.reasoning else ()):
         if ids and not 0 <= min(ids) <= max(ids) < limits.vocab_size:
             raise RequestError(f"token ids must be from 0 to {limits.vocab_size - 1}")
+    if new.embeds and not 0 < len(new.embeds.rows) == 4 * hidden * new.prompt.count(new.embeds.placeholder):
+        raise RequestError(f"the prompt's embeddings must be one row of {hidden} for each placeholder")
     if not all(0 <= (top or 0) <= limits.vocab_size for top in (sampling.logprobs, sampling.prompt_logprobs)):
         raise RequestError(f"logprobs must be from 0 to {limits.vocab_size}")
     if np.isnan([sampling.temperature, sampling.top_p, sampling.min_p]).any() or not 0 <= sampling.min_p <= 1:
@@ -54,14 +58,19 @@ def _check(new: NewRequest, limits: Limits) -> None:
 
 
 class Engine:
-    """One rank's scheduler and worker. Engines that are given the same calls make the same steps."""
+    """One rank's scheduler and worker. Engines that are given the same calls make the same steps.
 
-    def __init__(self, options: EngineOptions) -> None:
+    All ranks of a replica must be given the same requests and aborts, and all of a team must step together.
+    """
+
+    def __init__(self, options: EngineOptions, ranks: Ranks | None = None) -> None:
         self._grammars = Grammars(ModelSource.open(options))
-        self.worker = worker = Worker(options)
+        self.worker = worker = Worker(options, ranks)
         self._vocabulary = self._grammars.vocabulary()
         limits = worker.limits
-        self.ready = Ready(limits.max_model_len, limits.vocab_size, limits.max_num_seqs)
+        self.ready = Ready(
+            limits.max_model_len, limits.vocab_size, limits.max_num_seqs, limits.blocks * limits.pages_per_block
+        )
         self._builder = SampleBuilder(limits.vocab_size, worker.device)
         self._drafter: Drafter | None = None
         if options.speculative_tokens:
@@ -69,6 +78,7 @@ class Engine:
         self._jobs: dict[int, Job] = {}
         self._compiling: dict[int, tuple[NewRequest, float]] = {}  # with their arrival times
         self._flight: Flight | None = None
+        self._demands: list[Demand] = []  # of the last step, if replicas take their steps together
         self._outputs: list[Output] = []
         self._totals = Stats()
 
@@ -85,12 +95,13 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs or self._compiling or self._flight or self._outputs)
+        """Whether this replica, or one that steps with it, has anything to do."""
+        return self._has_work() or any(demand.busy for demand in self._demands)
 
     def submit(self, request: NewRequest) -> None:
         """Queues a request. One that cannot be served ends with an error in the next step's output."""
         try:
-            _check(request, self.worker.limits)
+            _check(request, self.worker.limits, self.worker.model.hidden)
         except RequestError as error:
             self._outputs.append(Output(request.id, [], "error", error=str(error)))
             return
@@ -107,27 +118,21 @@ class Engine:
             self.policy.finish(job.request)
         self._outputs = [output for output in self._outputs if output.id != request_id]
 
-    def compiled(self) -> list[int]:
-        """The requests whose grammars have become ready: the only input to a plan that depends on timing."""
-        if not self._compiling:
-            return []
-        return self._grammars.compiled(0 if self._jobs or self._flight or self._outputs else COMPILE_WAIT)
-
     @torch.inference_mode()
-    def step(self, compiled: Sequence[int] | None = None) -> StepOutput:
-        """Launches a step and returns the outputs of the one before.
-
-        With several ranks, the first calls `compiled()` and all pass its answer here; a slower rank then waits.
-        """
-        for request_id in self.compiled() if compiled is None else compiled:
+    def step(self) -> StepOutput:
+        """Launches a step and returns the outputs of the one before."""
+        for request_id in self._compiled():
             self._enqueue(*self._compiling.pop(request_id))
         plan = self.policy.plan()
         for request in plan.seated:
             job = self._jobs[request.id]
             if job.queue_time is None:
                 job.queue_time = time.monotonic() - job.arrival
-        previous = self._flight
-        self._flight = flight = Flight(self.worker, plan, self._jobs) if plan else None
+        previous, launch = self._flight, bool(plan)
+        if self.worker.ranks.peers.size > 1:  # an idle replica still runs its share of the others' rows
+            self._demands = self.worker.agree(demand(plan, self._has_work()))
+            launch = any(each.shape.rows for each in self._demands)
+        self._flight = flight = Flight(self.worker, plan, self._jobs, self._demands) if launch else None
         if flight and not flight.masked:
             flight.sample(self._builder, self._drafter)
         if previous:
@@ -136,6 +141,18 @@ class Engine:
             flight.sample(self._builder, self._drafter)
         outputs, self._outputs = self._outputs, []
         return StepOutput(outputs, self._stats())
+
+    def _has_work(self) -> bool:
+        return bool(self._jobs or self._compiling or self._flight or self._outputs)
+
+    def _compiled(self) -> list[int]:
+        """The requests whose grammars are ready on every rank: the only input to a plan that depends on timing."""
+        if not self._compiling:
+            return []
+        active = self._jobs or self._flight or self._outputs
+        here = set(self._grammars.compiled(0 if active else COMPILE_WAIT))
+        everywhere = self.worker.ranks.replica.least(*(request_id in here for request_id in self._compiling))
+        return list(itertools.compress(self._compiling, everywhere))
 
     def _enqueue(self, new: NewRequest, arrival: float) -> None:
         try:
@@ -191,6 +208,7 @@ class Engine:
                 else:
                     output.error = NOT_FINITE
         if output.error:
+            self.worker.model.communicator.check()
             output.finish_reason = "error"
             if not request.done:
                 self.policy.finish(request)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from plait.layers.forward_batch import GivenRows
 from plait.layers.kernels.logprobs import logprobs
 from plait.layers.kernels.sample_rows import REJECTED
 from plait.layers.sampler import choose
 from plait.scheduler import scores
+from plait.scheduler.builder import Demand, Shape
 from plait.scheduler.drafter import Drafter
 from plait.scheduler.job import Job, SampleBuilder
 from plait.scheduler.policy import Plan, Work
@@ -23,16 +26,40 @@ SCORE_ROWS = 256
 """Prompt logprobs are computed from this many rows of logits at a time."""
 
 
+def demand(plan: Plan, busy: bool) -> Demand:
+    shape = Shape.of([work.span for work in plan.decodes], [work.span for work in plan.extends])
+    return Demand(shape, eager=any(work.request.embeds for work in plan.extends), busy=busy)
+
+
+def _given_rows(plan: Plan, worker: Worker) -> GivenRows | None:
+    """The prompt embeddings that fall within this step's chunks."""
+    if not plan.extends or not any(work.request.embeds for work in plan.extends):
+        return None
+    row, rows, values = sum(work.span.count for work in plan.decodes), [], []
+    for work in plan.extends:
+        if work.request.embeds is not None:
+            offsets, chunk = work.request.embeds.between(work.span.context, work.span.context + work.span.count)
+            rows.append(row + offsets)
+            values.append(chunk)
+        row += work.span.count
+    places, words = np.concatenate(rows).astype(np.int32), np.concatenate(values).view(np.int32)
+    if not len(places):
+        return None
+    floats = upload(words, worker.device).view(torch.float32).view(len(places), -1)
+    return GivenRows(upload(places, worker.device).long(), floats.to(worker.model.runtime.dtype))
+
+
 class Flight:
     """Making one launches its forward pass. Then `sample`, and later `results`; only that waits for the device."""
 
-    def __init__(self, worker: Worker, plan: Plan, jobs: Mapping[int, Job]) -> None:
+    def __init__(self, worker: Worker, plan: Plan, jobs: Mapping[int, Job], demands: Sequence[Demand] = ()) -> None:
         self._worker = worker
         self._decodes = [(work, jobs[work.request.id]) for work in plan.decodes]
         self._extends = [(work, jobs[work.request.id]) for work in plan.extends]
         for request in plan.seated:
             worker.history[request.seat, : len(request.tokens)] = upload(request.tokens, worker.device)
-        batch, self._hidden = worker.forward([work.span for work in plan.decodes], [work.span for work in plan.extends])
+        spans = [work.span for work in plan.decodes], [work.span for work in plan.extends]
+        batch, self._hidden = worker.forward(*spans, _given_rows(plan, worker), demands)
 
         self._works = self._decodes + self._extends
         self._guided = [(work, job) for work, job in self._works if job.guide is not None and work.samples]

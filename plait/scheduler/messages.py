@@ -33,6 +33,13 @@ class Reasoning(Struct, frozen=True):
     budget: int | None = None  # after this many tokens, `end` is forced
 
 
+class Embeds(Struct, frozen=True):
+    """Embeddings that take the place of a prompt's placeholders, in order."""
+
+    rows: bytes  # finite float32 [placeholders, hidden]
+    placeholder: int
+
+
 class NewRequest(Struct, tag=True):
     """One sequence to generate. A client's `n` choices are `n` of these."""
 
@@ -43,6 +50,7 @@ class NewRequest(Struct, tag=True):
     reasoning: Reasoning | None = None
     revisits: tuple[int, ...] = ()  # prefix lengths that later prompts are likely to share
     cache_salt: str | None = None
+    embeds: Embeds | None = None
 
 
 class Abort(Struct, tag=True):
@@ -102,6 +110,7 @@ class Ready(Struct, tag=True):
     max_model_len: int  # prompt plus output; one such request always fits in the pool
     vocab_size: int
     max_num_seqs: int
+    pages: int = 0  # in the whole pool, which bounds what its prefix cache remembers
 
 
 class Failed(Struct, tag=True):

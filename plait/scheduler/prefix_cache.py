@@ -41,7 +41,9 @@ class Hit:
 
 def page_content(request: Request, index: int) -> bytes:
     """Everything about a request's page that the model sees. Any input besides token ids must be added here."""
-    return request.tokens[index * PAGE : (index + 1) * PAGE].tobytes()
+    start, end = index * PAGE, (index + 1) * PAGE
+    given = request.embeds.between(start, end) if request.embeds else ()
+    return request.tokens[start:end].tobytes() + b"".join(part.tobytes() for part in given)
 
 
 def page_keys(request: Request, length: int) -> list[bytes]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 
+from plait.scheduler.embeds import PromptEmbeds
 from plait.scheduler.messages import FinishReason, NewRequest
 from plait.scheduler.scores import Scores
 
@@ -19,6 +20,7 @@ class Request:
         self.salt = new.cache_salt
         self.stop_ids = frozenset(new.sampling.stop_token_ids)
         self.tokens = array("i", new.prompt)  # the prompt, then every token retired so far
+        self.embeds = PromptEmbeds(new.embeds, new.prompt) if new.embeds else None
         self.prompt_length = len(new.prompt)
         self.max_length = self.prompt_length + new.sampling.max_tokens
         self.keys: list[bytes] = []  # of its whole pages, as far as the cache has needed them

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from plait.layers.forward_batch import GivenRows
 from plait.layers.kernels.launch import cdiv, compile_only, power_of_2
 from plait.model.arena import Arena, Layout
 from plait.model.model import Model
@@ -50,10 +51,12 @@ class WarmUp:
         tuner = self.model.runtime.tuner
         self.compile()
         for step in self.steps():
+            self.model.runtime.ranks.team.barrier()  # ranks tune at their own pace, and a kernel's wait is bounded
             with tuner.measuring():
                 self.forward(*step)
         if tuner.measured:  # a kernel's choice can change what its successor is given
             self.compile()
+        self.model.runtime.ranks.team.barrier()
         torch.cuda.reset_peak_memory_stats()
         before, seats = torch.cuda.memory_allocated(), len(self.builder.cursors)
         self.forward(self._decodes(seats), [])
@@ -65,6 +68,8 @@ class WarmUp:
         with compile_only():
             for step in self.steps():
                 self.forward(*step)
+            given = GivenRows(self.builder.cursors.new_zeros(1, dtype=torch.int64), self.model.embedding[:1])
+            self.model.forward(self.builder.build([], [self._span(0, 1, 0)], given=given), self.arena.memory)
 
     def steps(self) -> Iterator[tuple[list[Span], list[Span]]]:
         """One step for every bucket of rows, sequences, new tokens and context; each bucket's largest comes first."""

@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 
 from plait.errors import PlaitError
-from plait.layers.forward_batch import ForwardBatch
+from plait.layers.forward_batch import ForwardBatch, GivenRows
+from plait.layers.fusion import fuse
 from plait.layers.kernels.launch import CompilationCounter
+from plait.layers.ranks import Ranks
 from plait.model.arena import Arena, Layout
 from plait.model.load import load_model
 from plait.model.runner import Runner
 from plait.options import EngineOptions
-from plait.scheduler.builder import BatchBuilder, Shape
+from plait.scheduler.builder import BatchBuilder, Demand, Shape
+from plait.scheduler.placement import shares_gpu
 from plait.scheduler.span import Limits, Span
 from plait.scheduler.warmup import WarmUp, graph_shapes
 from plait.sizes import PAGE
@@ -32,16 +35,20 @@ GRAPH_BYTES = GIB // 2
 
 
 class Worker:
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, ranks: Ranks | None = None) -> None:
         started = time.monotonic()
         if options.deterministic and (options.device == "cpu" or not torch.cuda.is_available()):
             raise PlaitError(
                 "--deterministic needs a GPU: on a CPU, PyTorch's matrix products sum in an order that depends on "
                 "the size of the batch"
             )
-        self.model = load_model(options)
+        self.model = load_model(options, ranks)
         runtime = self.model.runtime
         self.device, on_gpu = runtime.device, runtime.device.type == "cuda"
+        self.ranks = ranks = runtime.ranks
+        graphs = on_gpu and not options.enforce_eager and ranks.replica.capturable and ranks.peers.capturable
+        if ranks.replica.size > 1:
+            fuse(self.model.communicator, self.model.norm, graphs=graphs, forced=shares_gpu())
         seats = options.max_num_seqs or DEFAULT_SEATS[self.device.type]
         max_rows = options.max_num_batched_tokens or DEFAULT_ROWS[self.device.type]
         self.builder = BatchBuilder(runtime, seats, max_rows)
@@ -52,12 +59,13 @@ class Worker:
         if on_gpu:
             activations = WarmUp(self.model, layout, self.builder, max_rows, torch.cuda.mem_get_info()[0]).run()
         logits = 4 * 4 * max(seats * runtime.decode_width, 256) * self.model.vocab_size
-        self.limits = self._fit(options, layout, self._pool_bytes(options, activations + logits), seats, max_rows)
+        (pool,) = ranks.team.least(self._pool_bytes(options, activations + logits))
+        self.limits = self._fit(options, layout, pool, seats, max_rows)
         self.runner = Runner(self.model, Arena(layout, self.limits.blocks, self.device))
 
         warm = time.monotonic()
         self.shapes: list[Shape] = []
-        if on_gpu and not options.enforce_eager:
+        if graphs:
             self.shapes = graph_shapes(self.limits.max_num_seqs, max_rows, runtime.decode_width)
             for shape in sorted(self.shapes, reverse=True):
                 self.runner.capture(self.builder.build([], [], shape))
@@ -66,18 +74,35 @@ class Worker:
                 "Loaded in %.1f s; compiled and tuned %d launches in %.1f s; captured %d graphs in %.1f s",
                 loaded - started, runtime.tuner.measured, warm - loaded, len(self.shapes), time.monotonic() - warm,
             )  # fmt: skip
+        ranks.team.barrier()
         self._counter: CompilationCounter | None = None
 
-    def forward(self, decodes: Sequence[Span], extends: Sequence[Span]) -> tuple[ForwardBatch, Tensor]:
+    def agree(self, own: Demand) -> list[Demand]:
+        """The demands of all replicas that step together. Each must call this before every step, even when idle."""
+        demands = self.ranks.peers.exchange((*own.shape, own.eager, own.busy))
+        return [Demand(Shape(*shape), bool(eager), bool(busy)) for *shape, eager, busy in demands]
+
+    def forward(
+        self,
+        decodes: Sequence[Span],
+        extends: Sequence[Span],
+        given: GivenRows | None = None,
+        demands: Sequence[Demand] = (),
+    ) -> tuple[ForwardBatch, Tensor]:
         """Launches a step. Real rows start at row 0, in the spans' order; both results last until the next call."""
         rows, decoding, extending = Shape.of(decodes, extends)
+        eager = given is not None
+        for (its_rows, its_decodes, its_extends), its_eager, _ in demands:
+            rows, decoding, extending = max(rows, its_rows), max(decoding, its_decodes), max(extending, its_extends)
+            eager |= its_eager
         fitting = (
             shape
             for shape in self.shapes
             if shape.rows >= rows and shape.decodes >= decoding and shape.extends >= extending
         )
-        batch = self.builder.build(decodes, extends, next(fitting, None))
-        return batch, self.runner.forward(batch)
+        padded = None if eager else next(fitting, None)
+        batch = self.builder.build(decodes, extends, padded, [demand.shape.rows for demand in demands], given)
+        return batch, self.runner.forward(batch, eager=padded is None)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden)

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from plait.layers.kernels import moe
-from plait.layers.kernels.moe_sum import sum_experts
 from plait.layers.kernels.rotate import rotate
 from plait.layers.kernels.route import Router, route
+from plait.layers.kernels.sum_parts import sum_parts
 from plait.layers.tuner import Tuner
 from tests.support.experts import Pick
 
@@ -38,7 +38,7 @@ def test_deterministic_mode_has_one_set_of_kernels_for_any_rows(sm90):
 
 
 def test_the_small_kernels_compile(sm90):
-    sum_experts(empty(22, 4, 1024))
+    sum_parts(empty(22, 4, 1024))
     rotate(empty(4, 15, 64)[:, :12], empty(4, dtype=torch.int32), empty(99, 2, 32, dtype=torch.float32))
     assert [kernel.name for kernel in sm90] == ["_sum_kernel", "_rotate_kernel"]
 

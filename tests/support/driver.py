@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
+from msgspec.structs import replace
+from safetensors.torch import load_file
 
 from plait.options import EngineOptions
 from plait.scheduler.engine import Engine
-from plait.scheduler.messages import NewRequest, Sampling
+from plait.scheduler.messages import Embeds, NewRequest, Sampling
 from tests.support.reference import reference_logits
 
 TOLERANCE = 2e-4
+PLACEHOLDER = 3
 
 
 @dataclass
@@ -30,10 +33,10 @@ class Reply:
 class Driver:
     """Every block is filled with NaN whenever the pool lends it."""
 
-    def __init__(self, folder, **options):
+    def __init__(self, folder, ranks=None, **options):
         options = {"device": "cpu", "dtype": "float32", "kv_cache_memory_bytes": 16 << 20} | options
         self.folder = folder
-        self.engine = Engine(EngineOptions(str(folder), **options))
+        self.engine = Engine(EngineOptions(str(folder), **options), ranks)
         self.policy, self.pool = self.engine.policy, self.engine.policy.pool
         self.replies = {}
         self.stats = self.engine.step().stats
@@ -47,10 +50,17 @@ class Driver:
 
         self.pool._take_block = take_poisoned
 
-    def submit(self, prompt, max_tokens=4, *, grammar=None, reasoning=None, revisits=(), salt=None, **sampling):
+    def submit(
+        self, prompt, max_tokens=4, *, grammar=None, reasoning=None, revisits=(), salt=None, embed=(), **sampling
+    ):
+        """The tokens at the positions `embed` reach the engine as placeholders, with their embeddings."""
         sampling = Sampling(max_tokens, **{"logprobs": 0} | sampling)
         request = NewRequest(next(self._ids), list(prompt), sampling, grammar, reasoning, revisits, salt)
         self.replies[request.id] = reply = Reply(request)
+        if embed:
+            rows = embeddings(self.folder)[[prompt[position] for position in embed]]
+            hidden = [PLACEHOLDER if position in embed else token for position, token in enumerate(prompt)]
+            request = replace(request, prompt=hidden, embeds=Embeds(rows.numpy().tobytes(), PLACEHOLDER))
         self.engine.submit(request)
         return reply
 
@@ -99,6 +109,11 @@ class Driver:
             assert values(reply.logprobs) == pytest.approx(wanted[len(prompt) - 1 :], abs=TOLERANCE)
             if reply.request.sampling.prompt_logprobs is not None:
                 assert values(reply.prompt_logprobs) == pytest.approx(wanted[: len(prompt) - 1], abs=TOLERANCE)
+
+
+def embeddings(folder):
+    (table,) = (tensor for name, tensor in load_file(folder / "model.safetensors").items() if ".embed" in name)
+    return table.float()
 
 
 def values(logprobs):

@@ -1,6 +1,8 @@
 """Mamba-2's output norm: the gate comes first, and each group of channels is normalised alone.
 
 g = y · SiLU(z),   out = weight · g / √(mean over the group (g²) + ε)
+
+Where several ranks share a group, each first finds its own Σ g², and all then add those up in order of rank.
 """
 
 from __future__ import annotations
@@ -11,36 +13,83 @@ from torch import Tensor
 
 from plait.layers.kernels.launch import chain, launch, power_of_2, silu, tl, triton, uses_triton
 
+Shared = tuple[Tensor, range]
+"""Every rank's `gated_squares` [ranks, rows], and the ranks that share this one's only group."""
 
-def gated_norm_twin(y: Tensor, z: Tensor, weight: Tensor, groups: int, eps: float) -> Tensor:
+
+def _gated_twin(y: Tensor, z: Tensor) -> Tensor:
     wide = torch.promote_types(y.dtype, torch.float32)
-    gated = (y.to(wide) * F.silu(z.to(wide))).unflatten(1, (groups, -1))
-    return (F.rms_norm(gated, gated.shape[-1:], eps=eps).flatten(1) * weight).to(y.dtype)
+    return y.to(wide) * F.silu(z.to(wide))
+
+
+def gated_norm_twin(
+    y: Tensor, z: Tensor, weight: Tensor, groups: int, eps: float, shared: Shared | None = None
+) -> Tensor:
+    gated = _gated_twin(y, z)
+    if shared is None:
+        normed = F.rms_norm(gated.unflatten(1, (groups, -1)), (y.shape[1] // groups,), eps=eps).flatten(1)
+    else:
+        squares, ranks = shared
+        normed = gated * (squares[ranks.start : ranks.stop].mean(0)[:, None] / y.shape[1] + eps).rsqrt()
+    return (normed * weight).to(y.dtype)
+
+
+@triton.jit
+def _gated(y, z, mask):
+    return tl.load(y, mask=mask, other=0).to(tl.float32) * silu(tl.load(z, mask=mask, other=0).to(tl.float32))
+
+
+@triton.jit
+def _gated_squares(y, z, out, z_stride, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    row, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    chain(PDL)
+    gated = _gated(y + row * SIZE + channel, z + row * z_stride + channel, channel < SIZE)
+    tl.store(out + row, tl.sum(gated * gated))
 
 
 @triton.jit
 def _gated_norm(
-    y, z, weight, out, z_stride, eps, GROUPS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
-):
+    y, z, weight, out, squares, z_stride, eps,
+    FIRST: tl.constexpr, SHARERS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
     row, group = (tl.program_id(0) // GROUPS).to(tl.int64), tl.program_id(0) % GROUPS
     inside = tl.arange(0, BLOCK) < SIZE
     channel = group * SIZE + tl.arange(0, BLOCK)
     scale = tl.load(weight + channel, mask=inside, other=0).to(tl.float32)
     chain(PDL)
     at = row * GROUPS * SIZE + channel
-    gated = tl.load(y + at, mask=inside, other=0).to(tl.float32)
-    gated *= silu(tl.load(z + row * z_stride + channel, mask=inside, other=0).to(tl.float32))
-    tl.store(out + at, gated * tl.rsqrt(tl.sum(gated * gated) / SIZE + eps) * scale, mask=inside)
+    gated = _gated(y + at, z + row * z_stride + channel, inside)
+    if squares is None:
+        total = tl.sum(gated * gated)
+    else:
+        total = 0.0
+        for rank in tl.static_range(FIRST, FIRST + SHARERS):
+            total += tl.load(squares + rank * tl.num_programs(0) + row)
+    tl.store(out + at, gated * tl.rsqrt(total / (SHARERS * SIZE) + eps) * scale, mask=inside)
 
 
-def gated_norm(y: Tensor, z: Tensor, weight: Tensor, groups: int, eps: float) -> Tensor:
+def _block(size: int) -> dict[str, int]:
+    block = power_of_2(size)
+    return {"SIZE": size, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+
+
+def gated_squares(y: Tensor, z: Tensor) -> Tensor:
+    """Each row's Σ g²."""
+    if not uses_triton(y):
+        return _gated_twin(y, z).square().sum(1)
+    out = y.new_empty(len(y), dtype=torch.float32)
+    launch(_gated_squares, (len(y),), y, z, out, z.stride(0), **_block(y.shape[1]))
+    return out
+
+
+def gated_norm(y: Tensor, z: Tensor, weight: Tensor, groups: int, eps: float, shared: Shared | None = None) -> Tensor:
     """y is contiguous; z may be some columns of a wider tensor."""
     if not uses_triton(y):
-        return gated_norm_twin(y, z, weight, groups, eps)
-    out, size = torch.empty_like(y), y.shape[1] // groups
-    block = power_of_2(size)
+        return gated_norm_twin(y, z, weight, groups, eps, shared)
+    out, (squares, ranks) = torch.empty_like(y), shared or (None, range(1))
     launch(
-        _gated_norm, (len(y) * groups,), y, z, weight, out, z.stride(0), eps,
-        GROUPS=groups, SIZE=size, BLOCK=block, num_warps=min(max(block // 512, 1), 16),
+        _gated_norm, (len(y) * groups,), y, z, weight, out, squares, z.stride(0), eps,
+        FIRST=ranks.start, SHARERS=len(ranks), GROUPS=groups, **_block(y.shape[1] // groups),
     )  # fmt: skip
     return out

@@ -7,6 +7,8 @@
 The first kernel makes the logits, in slices of the hidden size so that even one row occupies many SMs. The second
 takes a row a program and joins each chosen expert's list with an integer atomic. So the order within a list varies from
 run to run, but no result depends on it.
+
+Every rank of a team chooses among all the experts, alike, and lists the rows of those it holds.
 """
 
 from __future__ import annotations
@@ -26,6 +28,7 @@ class Router(NamedTuple):
     top_k: int
     scale: float
     normalise: bool
+    first: int = 0  # of the experts that this rank holds
 
 
 class Routes(NamedTuple):
@@ -35,6 +38,7 @@ class Routes(NamedTuple):
     choices: Tensor  # int32 [experts, rows]
     shares: Tensor  # float32 [experts, rows]
     top_k: int
+    ranks: int = 1  # how many hold experts, and so share the choices
 
 
 class Tiles(NamedTuple):
@@ -64,19 +68,29 @@ def split_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return terms
 
 
+def _empty_routes(router: Router, counts: Tensor, rows: int) -> Routes:
+    held, experts = counts.shape[0], router.bias.shape[0]
+    return Routes(
+        counts, counts.new_empty(held, rows), router.bias.new_empty(held, rows), router.top_k, experts // held
+    )
+
+
 def route_twin(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor) -> Routes:
-    rows, experts, real = len(x), len(counts), int(real_rows)
-    scores = torch.sigmoid(x[:real].float() @ router.terms.float().sum(0).T)
+    rows, held = len(x), len(counts)
+    real = (torch.arange(rows // len(real_rows)) < real_rows.cpu()[:, None]).flatten().nonzero()[:, 0].to(x.device)
+    scores = torch.sigmoid(x[real].float() @ router.terms.float().sum(0).T)
     chosen = (scores + router.bias).argsort(descending=True, stable=True)[:, : router.top_k]
     shares = scores.gather(1, chosen)
     if router.normalise:
         shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
 
-    expert, order = chosen.flatten().sort(stable=True)
-    counts.copy_(expert.bincount(minlength=experts))
+    expert, order = (chosen.flatten() - router.first).sort(stable=True)
+    own = (expert >= 0) & (expert < held)
+    expert, order = expert[own], order[own]
+    counts.copy_(expert.bincount(minlength=held))
     place = torch.arange(len(order), device=x.device) - (counts.cumsum(0) - counts)[expert]
-    routes = Routes(counts, counts.new_empty(experts, rows), scores.new_empty(experts, rows), router.top_k)
-    routes.choices[expert, place] = (order % router.top_k * rows + order // router.top_k).int()
+    routes = _empty_routes(router, counts, rows)
+    routes.choices[expert, place] = (order % router.top_k * rows + real[order // router.top_k]).int()
     routes.shares[expert, place] = shares.flatten()[order] * router.scale
     return routes
 
@@ -89,6 +103,7 @@ def _logits_kernel(
     counts: tl.tensor,
     rows: int,
     EXPERTS: tl.constexpr,
+    HELD: tl.constexpr,
     HIDDEN: tl.constexpr,
     TERMS: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -102,7 +117,7 @@ def _logits_kernel(
     split = tl.program_id(2)
     chain(PDL)
     if tl.program_id(0) == 0 and split == 0:
-        tl.store(counts + expert, 0, expert < EXPERTS)
+        tl.store(counts + expert, 0, expert < HELD)
 
     steps: tl.constexpr = SPLIT // BLOCK_K
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -129,6 +144,9 @@ def _choose_kernel(
     rows: int,
     scale: float,
     EXPERTS: tl.constexpr,
+    FIRST: tl.constexpr,
+    HELD: tl.constexpr,
+    REPLICAS: tl.constexpr,
     SPLITS: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALISE: tl.constexpr,
@@ -139,7 +157,8 @@ def _choose_kernel(
     expert = tl.arange(0, BLOCK)
     exists = expert < EXPERTS
     offset = tl.load(bias + expert, exists, 0.0)
-    real = tl.load(real_rows)
+    replica = row // (rows // REPLICAS) if REPLICAS > 1 else 0
+    real = replica * (rows // REPLICAS) + tl.load(real_rows + replica)
     chain(PDL)
     if row >= real:
         return
@@ -162,18 +181,20 @@ def _choose_kernel(
     chosen = rank >= 0
     if NORMALISE:
         score /= tl.sum(tl.where(chosen, score, 0.0)) + 1e-20
+    expert -= FIRST
+    chosen &= (expert >= 0) & (expert < HELD)
     place = expert.to(tl.int64) * rows + tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
     tl.store(choices + place, rank * rows + row, chosen)
     tl.store(shares + place, score * scale, chosen)
 
 
 def route(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor, tuner: Tuner) -> Routes:
-    """Routes the first `real_rows` of x [rows, hidden], overwriting `counts` (int32 [experts])."""
+    """Overwrites `counts` (int32 [experts held]). Each replica has an equal part of x, whose `real_rows` come first."""
     if not uses_triton(x):
         return route_twin(x, router, real_rows, counts)
     assert x.is_contiguous() and x.dtype == router.terms.dtype
     rows, (terms, experts, hidden) = len(x), router.terms.shape
-    routes = Routes(counts, counts.new_empty(experts, rows), router.bias.new_empty(experts, rows), router.top_k)
+    routes, held = _empty_routes(router, counts, rows), counts.shape[0]
 
     def attempt(tiles: Tiles) -> Routes:
         splits = cdiv(hidden, tiles.split)
@@ -187,6 +208,7 @@ def route(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor, tuner: T
             counts,
             rows,
             EXPERTS=experts,
+            HELD=held,
             HIDDEN=hidden,
             TERMS=terms,
             SPLIT=tiles.split,
@@ -208,6 +230,9 @@ def route(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor, tuner: T
             rows,
             router.scale,
             EXPERTS=experts,
+            FIRST=router.first,
+            HELD=held,
+            REPLICAS=real_rows.shape[0],
             SPLITS=splits,
             TOP_K=router.top_k,
             NORMALISE=router.normalise,

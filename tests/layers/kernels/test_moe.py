@@ -3,8 +3,8 @@ import torch
 
 from plait.layers.kernels import moe
 from plait.layers.kernels.launch import compile_only
-from plait.layers.kernels.moe_sum import sum_experts, sum_experts_twin
 from plait.layers.kernels.route import route
+from plait.layers.kernels.sum_parts import sum_parts, sum_parts_twin
 from tests.support.experts import Gate, Pick, by_row, exact_experts, normal
 
 ALL_TILES = sorted({tiles for _, candidates in moe.CANDIDATES for tiles in candidates})
@@ -76,8 +76,8 @@ def test_a_row_does_not_depend_on_the_others(device):
 
 def test_sum_matches_its_twin(device):
     parts = normal(5, 3, 520, device=device)
-    assert torch.equal(sum_experts(parts), sum_experts_twin(parts))
-    torch.testing.assert_close(sum_experts(parts), parts.sum(0))
+    assert torch.equal(sum_parts(parts), sum_parts_twin(parts))
+    torch.testing.assert_close(sum_parts(parts), parts.sum(0))
 
 
 @pytest.mark.gpu
@@ -113,7 +113,7 @@ def test_a_graph_follows_its_inputs(device):
     def forward():
         out = x.new_empty(4, *x.shape)
         moe.run_experts(x, up, down, route(x, gate.router, real_rows, counts, Pick(0)), out, Pick(0))
-        return sum_experts(out)
+        return sum_parts(out)
 
     forward()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -1,10 +1,11 @@
-"""Sums each row's experts, for a latent MoE, which projects the sum before the residual stream sees it.
+"""Sums parts that no add-norm will: a latent MoE's experts, or a rank's parts on their way to the other ranks.
 
-out = Σ parts[rank], in float32 and in order of rank
+out = Σ parts, in float32 and in order
 """
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from plait.layers.kernels.launch import cdiv, chain, launch, tl, triton, uses_triton
@@ -12,11 +13,11 @@ from plait.layers.kernels.launch import cdiv, chain, launch, tl, triton, uses_tr
 _BLOCK = 512
 
 
-def sum_experts_twin(parts: Tensor) -> Tensor:
+def sum_parts_twin(parts: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     total = parts[0].float()
     for part in parts[1:]:
         total = total + part
-    return total.to(parts.dtype)
+    return total.to(dtype or parts.dtype)
 
 
 @triton.jit
@@ -27,17 +28,17 @@ def _sum_kernel(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     chain(PDL)
     total = tl.zeros((BLOCK,), tl.float32)
-    for rank in tl.static_range(PARTS):
-        total += tl.load(parts + (rank * rows + row) * SIZE + columns, columns < SIZE, 0.0).to(tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(parts + (part * rows + row) * SIZE + columns, columns < SIZE, 0.0).to(tl.float32)
     tl.store(out + row * SIZE + columns, total, columns < SIZE)
 
 
-def sum_experts(parts: Tensor) -> Tensor:
-    """[top_k, rows, size] to [rows, size]."""
+def sum_parts(parts: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """[parts, rows, size] to [rows, size]."""
     if not uses_triton(parts):
-        return sum_experts_twin(parts)
+        return sum_parts_twin(parts, dtype)
     assert parts.is_contiguous()
     count, rows, size = parts.shape
-    out = parts.new_empty(rows, size)
+    out = parts.new_empty(rows, size, dtype=dtype)
     launch(_sum_kernel, (rows, cdiv(size, _BLOCK)), parts, out, PARTS=count, SIZE=size, BLOCK=_BLOCK, num_warps=2)
     return out

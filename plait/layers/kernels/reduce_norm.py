@@ -1,0 +1,114 @@
+"""Sums over ranks, adds the residual and normalises, in one kernel over symmetric memory.
+
+residual ← residual + Σ_ranks Σ parts,   out = weight · residual / √(mean(residual²) + ε),   both zero in pad rows
+
+A program takes a row. It writes its rank's sum into every rank's mailbox, raises a flag there, waits for all the flags
+in its own, and adds what has come in float32 and in order of rank, so that all ranks get the same bits.
+
+A flag holds the row's round, which the kernel counts on the device: a replayed graph needs nothing from the host, and
+no flag is ever cleared. Rounds alternate between two slots. A rank can start round n + 2 only after every other has
+raised its flag for n + 1, and so has finished reading n.
+
+The twin is an all-reduce followed by `add_norm`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from plait.layers.kernels.launch import chain, launch, power_of_2, tl, triton
+
+ROWS = 128
+"""The most rows. Programs wait for one another, so all of them must fit on the GPU at once."""
+
+PATIENCE = 1 << 26
+"""Looks at the flags before a wait is given up. A look is a trip to the L2 cache, so this is tens of seconds."""
+
+
+class Mailboxes:
+    """One rank's view of all mailboxes. Each holds int64 flags [ROWS, ranks], then slots [2, ranks, ROWS, width]."""
+
+    def __init__(self, boxes: Sequence[Tensor], rank: int, dtype: torch.dtype, owners: object = None) -> None:
+        """`boxes` are bytes that `owners` keep mapped on this device. No rank may launch until all have got here."""
+        self.boxes, self.rank, self.dtype, self.patience, self._owners = boxes, rank, dtype, PATIENCE, owners
+        own = boxes[rank].zero_()
+        self.addresses = own.new_tensor([box.data_ptr() for box in boxes], dtype=torch.int64)
+        self.rounds = own.new_zeros(ROWS, dtype=torch.int64)
+        self.lost = own.new_zeros(1, dtype=torch.int32)  # set for good by a wait given up; from then on rows are NaN
+
+    @staticmethod
+    def size(ranks: int, width: int, dtype: torch.dtype) -> int:
+        return ROWS * ranks * (8 + 2 * width * dtype.itemsize)
+
+
+@triton.jit
+def _slots(address, WIRE: tl.constexpr, FLAGS: tl.constexpr):
+    return tl.multiple_of((address + 8 * FLAGS).to(tl.pointer_type(WIRE)), 16)
+
+
+@triton.jit(do_not_specialize=["rows", "patience"])
+def _reduce_norm(
+    parts, residual, weight, out, real_rows, addresses, rounds, lost, rows, patience, eps,
+    RANK: tl.constexpr, RANKS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr, WIRE: tl.constexpr,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    column, peer = tl.arange(0, BLOCK), tl.arange(0, LANES)
+    inside, exists = column < WIDTH, peer < RANKS
+    real = inside & (row < tl.load(real_rows))
+    scale = tl.load(weight + column, mask=inside, other=0).to(tl.float32)
+    own = tl.load(addresses + RANK)
+    theirs = tl.load(addresses + peer, mask=exists, other=0).to(tl.pointer_type(tl.int64)) + row * RANKS + RANK
+    ours = own.to(tl.pointer_type(tl.int64)) + row * RANKS + peer
+    chain(PDL)
+    now = tl.load(rounds + row) + 1
+    looks = tl.where(tl.atomic_add(lost, 0, sem="relaxed") == 0, patience, 0)  # one read, so that all warps agree
+    slot = (now % 2 * RANKS * ROWS + row) * WIDTH + column
+
+    mine = tl.zeros([BLOCK], tl.float32)
+    for part in tl.static_range(PARTS):
+        mine += tl.load(parts + (part * rows + row) * WIDTH + column, mask=real, other=0).to(tl.float32)
+    for rank in tl.static_range(RANKS):
+        box = _slots(tl.load(addresses + rank), WIRE, ROWS * RANKS)
+        tl.store(box + slot + RANK * ROWS * WIDTH, mine.to(WIRE), mask=real)
+    tl.debug_barrier()  # every thread's stores come before the flags
+    tl.atomic_xchg(theirs, now, mask=exists, sem="release", scope="sys")
+    tl.store(rounds + row, now)
+
+    slowest = now - 1
+    while (slowest < now) & (looks > 0):
+        slowest = tl.min(tl.where(exists, tl.atomic_add(ours, 0, mask=exists, sem="acquire", scope="sys"), now))
+        looks -= 1
+    tl.debug_barrier()  # and the flags before every thread's loads
+    tl.store(lost, 1, mask=slowest < now)
+
+    total = tl.zeros([BLOCK], tl.float32)
+    for rank in tl.static_range(RANKS):
+        sent = _slots(own, WIRE, ROWS * RANKS) + slot + rank * ROWS * WIDTH
+        total += tl.load(sent, mask=real, other=0, cache_modifier=".cg").to(tl.float32)
+    if ADD:
+        total += tl.load(residual + row * WIDTH + column, mask=real, other=0).to(tl.float32)
+    total = tl.where(slowest < now, float("nan"), total)
+    tl.store(residual + row * WIDTH + column, total, mask=inside)
+    tl.store(out + row * WIDTH + column, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale, mask=inside)
+
+
+def reduce_norm(
+    parts: Tensor, residual: Tensor | None, weight: Tensor, eps: float, real_rows: Tensor, mailboxes: Mailboxes
+) -> tuple[Tensor, Tensor]:
+    """As `add_norm`. Every rank must make the same calls with the same rows; their parts may differ in number."""
+    (count, rows, width), ranks = parts.shape, len(mailboxes.boxes)
+    assert rows <= ROWS and len(mailboxes.boxes[0]) == Mailboxes.size(ranks, width, mailboxes.dtype)
+    out = weight.new_empty(rows, width)
+    total = torch.empty_like(out) if residual is None else residual
+    block, wire = power_of_2(width), getattr(tl, str(mailboxes.dtype).removeprefix("torch."))
+    launch(
+        _reduce_norm, (rows,), parts.contiguous(), total, weight, out, real_rows,
+        mailboxes.addresses, mailboxes.rounds, mailboxes.lost, rows, mailboxes.patience, eps,
+        RANK=mailboxes.rank, RANKS=ranks, LANES=power_of_2(ranks), ROWS=ROWS, WIRE=wire,
+        WIDTH=width, PARTS=count, ADD=residual is not None, BLOCK=block, num_warps=min(max(block // 512, 1), 16),
+    )  # fmt: skip
+    return out, total

@@ -1,0 +1,123 @@
+"""Groups of ranks, what each member's share is, and the collectives between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from plait.errors import PlaitError
+from plait.layers.kernels.launch import is_compiling
+
+# torch 2.13 renamed these two, and warns about the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class SplitError(PlaitError):
+    """A shape that this many ranks cannot share."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ranks that make the same calls in the same order. A group of one needs no process groups and waits for nobody.
+
+    Collectives on tensors are queued on the current stream. They do nothing while kernels are only being compiled,
+    since each rank does that at its own pace.
+    """
+
+    rank: int = 0
+    size: int = 1
+    devices: dist.ProcessGroup | None = None  # for tensors: NCCL between GPUs, else gloo
+    hosts: dist.ProcessGroup | None = None  # for Python's own values: gloo, which never waits for a device
+
+    def share(self, count: int, what: str, *, repeat: bool = False) -> range:
+        """This rank's part of `count` things. With `repeat`, neighbours hold the same one if there are too few."""
+        if count % self.size and not (repeat and self.size % count == 0):
+            raise SplitError(f"{self.size} ranks cannot share the model's {count} {what}")
+        first = self.rank * count // self.size
+        return range(first, first + max(count // self.size, 1))
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can hold its collectives."""
+        return self.devices is None or dist.get_backend(self.devices) == "nccl"
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Overwrites x with its sum over the ranks, in whatever order the library finds fastest."""
+        if self.devices is not None and not is_compiling():
+            dist.all_reduce(x, group=self.devices)
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """[size, *x.shape], in order of rank."""
+        if self.devices is None:
+            return x[None]
+        out = x.new_empty(self.size, *x.shape)
+        if not is_compiling():
+            _all_gather(out.view(-1), x.view(-1), group=self.devices)
+        return out
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """The sum over the ranks of x[rank], for x [size, ...]."""
+        out = torch.empty_like(x[0])
+        if not is_compiling():
+            _reduce_scatter(out.view(-1), x.view(-1), group=self.devices)
+        return out
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Each rank's x[rank], in order of rank, for x [size, ...]."""
+        out = torch.empty_like(x)
+        if not is_compiling():
+            dist.all_to_all_single(out, x, group=self.devices)
+        return out
+
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's numbers, of which all bring equally many."""
+        if self.hosts is None:
+            return [list(numbers)]
+        out = torch.empty(self.size * len(numbers), dtype=torch.int64)
+        _all_gather(out, torch.tensor(numbers, dtype=torch.int64), group=self.hosts)
+        return out.view(self.size, -1).tolist()
+
+    def least(self, *numbers: int) -> list[int]:
+        """The minimum of each over the ranks."""
+        return [min(column) for column in zip(*self.exchange(numbers), strict=True)]
+
+    def barrier(self) -> None:
+        self.exchange([0])
+
+    def broadcast(self, messages: list[bytes], source: int = 0) -> list[bytes]:
+        """The messages of the rank `source`."""
+        if self.hosts is None:
+            return messages
+        packed = bytearray(msgspec.msgpack.encode(messages) if messages and self.rank == source else b"")
+        length = torch.tensor([len(packed)])
+        dist.broadcast(length, group=self.hosts, group_src=source)
+        if not length:
+            return []
+        packed = packed or bytearray(int(length))
+        dist.broadcast(torch.frombuffer(packed, dtype=torch.uint8), group=self.hosts, group_src=source)
+        return msgspec.msgpack.decode(packed, type=list[bytes])
+
+    def texts(self, text: str) -> list[str]:
+        """Every rank's text. It takes a round for each, so it is for start-up."""
+        return [self.broadcast([text.encode()], source)[0].decode() for source in range(self.size)]
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Where a rank stands. Without data-parallel attention it has no peers, and its team is its replica."""
+
+    replica: Group = Group()  # its tensor-parallel group: they hold the same requests, and split the sequence mixers
+    peers: Group = Group()  # the rank with its place in each replica
+    team: Group = Group()  # all that step together, and split the feed-forward layers; it sums through the other two
+
+
+def spread(units: range, size: int, start: int = 0) -> range:
+    """The channels of some units, such as heads, where units of `size` channels each lie end to end from `start`."""
+    return range(start + units.start * size, start + units.stop * size)

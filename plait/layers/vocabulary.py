@@ -1,0 +1,31 @@
+"""The two ends of a model. Each rank of a replica holds an equal share of the vocabulary."""
+
+from torch import Tensor
+
+from plait.layers.kernels.launch import cdiv
+from plait.layers.loader import Dummy, Loader
+from plait.layers.mixer import PartialSum
+from plait.layers.ranks import Group
+
+
+def load_share(loader: Loader, name: str, vocab_size: int, hidden: int, dummy: Dummy) -> Tensor:
+    """A share that runs past the vocabulary is filled up with the first rows, which nothing then looks at."""
+    group = loader.runtime.ranks.replica
+    size = cdiv(vocab_size, group.size)
+    held = range(vocab_size)[group.rank * size :][:size]
+    return loader.tensor(f"{name}.weight", (vocab_size, hidden), dummy=dummy, keep=[held, range(size - len(held))])
+
+
+def look_up(share: Tensor, tokens: Tensor, group: Group) -> PartialSum:
+    """A token's embedding comes from the rank that holds it, and is zero on the others."""
+    if group.size == 1:
+        return PartialSum(share.index_select(0, tokens)[None])
+    held = tokens // len(share) == group.rank
+    return PartialSum(share.index_select(0, tokens % len(share)).where(held[:, None], 0)[None])
+
+
+def join_logits(share: Tensor, vocab_size: int, group: Group) -> Tensor:
+    """Every rank gets the same bits, so all choose the same tokens."""
+    if group.size == 1:
+        return share
+    return group.all_gather(share).transpose(0, 1).flatten(1)[:, :vocab_size]

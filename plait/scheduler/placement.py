@@ -1,0 +1,47 @@
+"""Where one process stands among a server's ranks. The API process works it out, so this imports no torch."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from plait.errors import PlaitError
+from plait.options import EngineOptions
+
+MOST_LOCAL_RANKS = 64
+
+
+class Placement(NamedTuple):
+    """Ranks are numbered replica by replica, and a machine's ranks take its GPUs in order."""
+
+    rank: int
+    local_rank: int
+    local_ranks: int  # on this machine
+    store: str | None  # the file through which ranks find each other; under torchrun, its own store serves
+
+    @classmethod
+    def all_local(cls, options: EngineOptions, store: str) -> list[Placement]:
+        if options.ranks > MOST_LOCAL_RANKS:
+            raise PlaitError(f"{options.ranks} ranks are too many for one machine: torchrun can span several")
+        return [cls(rank, rank, options.ranks, store) for rank in range(options.ranks)]
+
+    @classmethod
+    def from_torchrun(cls, options: EngineOptions) -> Placement | None:
+        """This process's place, if torchrun started it as one of several."""
+        names = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        if "MASTER_ADDR" not in os.environ or not all(os.environ.get(name, "").isdecimal() for name in names):
+            return None
+        world, rank, local_rank, local_ranks = (int(os.environ[name]) for name in names)
+        if world == 1:
+            return None
+        if world != options.ranks:
+            raise PlaitError(
+                f"torchrun started {world} processes, but --tensor-parallel-size {options.tensor_parallel_size} and "
+                f"--data-parallel-size {options.data_parallel_size} need {options.ranks}"
+            )
+        return cls(rank, local_rank, local_ranks, None)
+
+
+def shares_gpu() -> bool:
+    """For tests: all ranks use the first GPU and talk over gloo, and the fused kernel runs however slow it is."""
+    return os.environ.get("PLAIT_TEST_SHARE_GPU") == "1"

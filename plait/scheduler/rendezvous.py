@@ -1,0 +1,71 @@
+"""Gives a rank its device, and forms its groups with the others."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from plait.errors import PlaitError
+from plait.layers.ranks import Group, Ranks
+from plait.options import EngineOptions
+from plait.scheduler.placement import Placement, shares_gpu
+
+FOREVER = timedelta(days=3650)
+"""An idle rank waits in a broadcast for as long as the server is idle. A lost rank is noticed by other means."""
+
+
+def join(options: EngineOptions, place: Placement) -> tuple[Ranks, Group]:
+    """Returns this rank's groups for its model, and the group of the whole server. Every rank must call it."""
+    if options.ranks == 1:
+        return Ranks(), Group()
+    on_gpu = options.device != "cpu" and torch.cuda.is_available()
+    _take_device(place, on_gpu)
+    store = None
+    if place.store is not None:
+        store = dist.FileStore(place.store, options.ranks)
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # on one machine, no port need face the network
+            os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
+    dist.init_process_group("gloo", store=store, rank=place.rank, world_size=options.ranks)
+
+    def group_among(partition: Iterable[range]) -> Group:
+        """torch wants every process to make every group, in one order."""
+        own = Group()
+        for members in map(list, partition):
+            if len(members) > 1:
+                hosts = dist.new_group(members, FOREVER, "gloo")
+                devices = dist.new_group(members, backend="nccl") if on_gpu and not shares_gpu() else hosts
+                if place.rank in members:
+                    own = Group(members.index(place.rank), len(members), devices, hosts)
+        return own
+
+    everyone, size = range(options.ranks), options.tensor_parallel_size
+    world = Group(place.rank, options.ranks, hosts=dist.new_group(timeout=FOREVER))
+    if options.deterministic and on_gpu and len(kinds := sorted(set(world.texts(torch.cuda.get_device_name())))) > 1:
+        raise PlaitError(
+            f"--deterministic needs GPUs of one kind, not {' and '.join(kinds)}: they round differently, so a "
+            "request's bits would depend on where it ran"
+        )
+    replica = group_among(everyone[first : first + size] for first in everyone[::size])
+    if not options.enable_dp_attention:
+        return Ranks(replica, Group(), replica), world
+    return Ranks(replica, group_among(everyone[first::size] for first in range(size)), world), world
+
+
+def _take_device(place: Placement, on_gpu: bool) -> None:
+    if not on_gpu:
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(torch.get_num_threads() // place.local_ranks, 1))
+    elif shares_gpu():
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    elif place.local_ranks > torch.cuda.device_count():
+        raise PlaitError(
+            f"{place.local_ranks} ranks on this machine need a GPU each, but torch finds {torch.cuda.device_count()}: "
+            "lower --tensor-parallel-size or --data-parallel-size, or span more machines with torchrun"
+        )
+    else:
+        torch.cuda.set_device(place.local_rank)
