@@ -130,7 +130,7 @@ def _auto_dtype(config: Config, device: torch.device) -> torch.dtype:
 
 
 def _cpu_has_bfloat16() -> bool:
-    features = getattr(torch.cpu, "get_capabilities", dict)()  # where torch cannot say, float32 is the safe choice
+    features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()  # where torch cannot say, float32
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 

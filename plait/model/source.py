@@ -34,6 +34,7 @@ class ModelSource:
     config: dict[str, Any]
     generation_config: dict[str, Any]
     vocab_size: int
+    hidden_size: int
     max_position_embeddings: int
     eos_token_ids: tuple[int, ...]
 
@@ -56,6 +57,7 @@ class ModelSource:
             config=config.values,
             generation_config=generation_config,
             vocab_size=vocab_size,
+            hidden_size=config.size("hidden_size"),
             max_position_embeddings=config.size("max_position_embeddings"),
             eos_token_ids=tuple(sorted({token for token in eos if 0 <= token < vocab_size})),
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from plait.scheduler.flight import Flight, demand
 from plait.scheduler.grammars import Grammars
 from plait.scheduler.guide import Guide
 from plait.scheduler.job import Job, SampleBuilder
-from plait.scheduler.messages import NewRequest, Output, Ready, Sampling, Stats, StepOutput
+from plait.scheduler.messages import Abort, NewRequest, Output, Ready, Sampling, Stats, StepOutput
 from plait.scheduler.policy import Policy, Work
 from plait.scheduler.scores import Packed
 from plait.scheduler.span import Limits
@@ -97,6 +98,13 @@ class Engine:
     def busy(self) -> bool:
         """Whether this replica, or one that steps with it, has anything to do."""
         return self._has_work() or any(demand.busy for demand in self._demands)
+
+    def apply(self, messages: Iterable[NewRequest | Abort]) -> None:
+        for message in messages:
+            if isinstance(message, Abort):
+                self.abort(message.id)
+            else:
+                self.submit(message)
 
     def submit(self, request: NewRequest) -> None:
         """Queues a request. One that cannot be served ends with an error in the next step's output."""

@@ -1,6 +1,7 @@
-"""The engine's process: arrivals and aborts come in over one ZeroMQ socket, and each step goes out over another.
+"""A rank's process: arrivals and aborts come in over a ZeroMQ socket, and each step goes out over it.
 
-Run as `python -m plait.scheduler.process FOLDER OPTIONS`, where FOLDER holds the sockets and OPTIONS is JSON.
+Run as `python -m plait.scheduler.process LAUNCH`, where LAUNCH is JSON. No rank outlives its parent or the API process,
+and the API process ends when it loses a rank, so whichever dies takes all the others with it.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
@@ -20,74 +22,128 @@ import zmq
 from plait.errors import PlaitError
 from plait.options import EngineOptions
 from plait.scheduler.messages import Abort, Failed, NewRequest
+from plait.scheduler.placement import Placement
 
 if TYPE_CHECKING:
     from plait.scheduler.engine import Engine
 
+log = logging.getLogger("plait")
 
-def addresses(folder: str) -> tuple[str, str]:
-    """The engine's inbox and outbox. The reader of each binds it, so that a writer never waits for a peer."""
-    return f"ipc://{folder}/in", f"ipc://{folder}/out"
+_READABLE = int(zmq.POLLIN)  # arithmetic on the enum is slow
+WATCH_SECONDS = 0.25  # between two looks at whether the other processes are there
+WATCH_MS = round(1000 * WATCH_SECONDS)
+SILENCE_SECONDS = 6  # after which a process counts as lost. ZeroMQ's own thread answers, whatever Python is doing.
+
+Arrivals = tuple[int, list[NewRequest | Abort]]
+"""A replica, and messages that reach it together."""
 
 
-def log_to_stderr() -> None:
+class Launch(msgspec.Struct):
+    options: EngineOptions
+    place: Placement
+    parent: int
+    address: str = ""  # of the API process. Rank 0 knows it, and tells the others.
+    folder: str | None = None  # to be removed if the parent dies
+
+
+def identity(rank: int, socket: str = "main") -> bytes:
+    return f"{socket} {rank}".encode()
+
+
+def expect_heartbeats(socket: zmq.Socket[bytes]) -> None:
+    """Makes a peer that is stopped, or whose machine has gone, look like one that has closed its connection."""
+    socket.heartbeat_ivl, socket.heartbeat_timeout = 1000, SILENCE_SECONDS * 1000
+
+
+def log_to_stderr(rank: int | None = None, level: int = logging.INFO) -> None:
     """Show plait's log. Only for a process that plait itself starts: a host application sets up its own."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("plait").setLevel(logging.INFO)
+    origin = "" if rank is None else f"[rank {rank}] "
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {origin}%(message)s", datefmt="%H:%M:%S", force=True)
+    log.setLevel(level)
 
 
-def loop(engine: Engine, inbox: zmq.Socket[bytes], outbox: zmq.Socket[bytes]) -> NoReturn:
-    """Step for as long as there is work, and sleep on the inbox when there is none."""
-    decoder = msgspec.msgpack.Decoder(list[NewRequest | Abort])
-    encoder = msgspec.msgpack.Encoder()
-    outbox.send(encoder.encode(engine.ready))
+def loop(engine: Engine, replica: int, socket: zmq.Socket[bytes]) -> NoReturn:
+    """Step for as long as the team has work. Then its first rank sleeps on the socket, and the others wait for it."""
+    decoder, encoder, ranks = msgspec.msgpack.Decoder(Arrivals), msgspec.msgpack.Encoder(), engine.worker.ranks
+    socket.send(encoder.encode(engine.ready))
     while True:
-        if not engine.busy:
-            inbox.poll()
-        while inbox.get(zmq.EVENTS) == zmq.POLLIN:
-            for message in decoder.decode(inbox.recv()):
-                if isinstance(message, Abort):
-                    engine.abort(message.id)
-                else:
-                    engine.submit(message)
-        outbox.send(encoder.encode(engine.step()))  # also after the last abort, which changes the gauges
+        arrived = []
+        if ranks.team.rank == 0:
+            if not engine.busy:
+                socket.poll()
+            while socket.get(zmq.EVENTS) & _READABLE:  # type: ignore[operator]
+                arrived.append(socket.recv())
+        for addressee, messages in map(decoder.decode, ranks.team.broadcast(arrived)):
+            if addressee == replica:
+                engine.apply(messages)
+        step = engine.step()  # also after the last abort, which changes the gauges
+        if ranks.replica.rank == 0:
+            socket.send(encoder.encode(step))
 
 
-def _exit_with_parent(folder: str) -> NoReturn:
-    """The parent holds the other end of stdin, which closes however the parent ends."""
-    os.read(sys.stdin.fileno(), 1)
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)
+def _connect(context: zmq.Context[zmq.Socket[bytes]], address: str, name: bytes) -> zmq.Socket[bytes]:
+    socket = context.socket(zmq.DEALER)
+    socket.identity, socket.ipv6 = name, "[" in address
+    if address.startswith("tcp:"):
+        expect_heartbeats(socket)
+    socket.connect(address)
+    return socket
 
 
-def main(folder: str, options: str) -> None:
-    # A signal to the whole process group is the parent's to act on: it may still have requests to drain.
+def _exit_with_parent(launch: Launch) -> NoReturn:
+    while os.getppid() == launch.parent:
+        time.sleep(WATCH_SECONDS)
+    if launch.folder is not None:
+        shutil.rmtree(launch.folder, ignore_errors=True)
+    os._exit(1)
+
+
+def _exit_with_server(lifeline: zmq.Socket[bytes]) -> NoReturn:
+    """The API process knows of this rank for as long as its probes reach this socket."""
+    ended = lifeline.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+    lifeline.send(b"")
+    while not ended.poll(WATCH_MS):
+        while lifeline.poll(0):
+            lifeline.recv()
+    time.sleep(2 * WATCH_SECONDS)  # if the server was this rank's parent, there is a folder to remove first
+    log.error("The server has gone")
+    os._exit(1)
+
+
+def run(launch: Launch) -> NoReturn:
+    # A signal to the whole process group is the API process's to act on: it may still have requests to drain.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
-    log_to_stderr()
+    threading.Thread(target=_exit_with_parent, args=(launch,), daemon=True).start()
+    options, rank = launch.options, launch.place.rank
+    replica, within = divmod(rank, options.tensor_parallel_size)
+    log_to_stderr(rank if options.ranks > 1 else None, logging.WARNING if within else logging.INFO)
 
+    # Only here: the API process imports this module, but not torch.
+    from plait.scheduler.engine import Engine
+    from plait.scheduler.rendezvous import form_groups, meet
+
+    world = meet(options, launch.place)
+    address = world.broadcast([launch.address.encode()])[0].decode()
     context = zmq.Context()
     context.sndhwm = context.rcvhwm = 0
-    inbox, outbox = context.socket(zmq.PULL), context.socket(zmq.PUSH)
-    inbox_address, outbox_address = addresses(folder)
-    inbox.bind(inbox_address)
-    outbox.connect(outbox_address)
+    socket, lifeline = (_connect(context, address, identity(rank, name)) for name in ("main", "lifeline"))
+    threading.Thread(target=_exit_with_server, args=(lifeline,), daemon=True).start()
     try:
-        from plait.scheduler.engine import Engine  # only here: the API process imports this module, but not torch
-
-        engine = Engine(msgspec.json.decode(options, type=EngineOptions))
+        engine = Engine(options, form_groups(options, launch.place, world))
         gc.freeze()  # a full collection over torch's objects would stall a step
-        loop(engine, inbox, outbox)
+        loop(engine, replica, socket)
     except PlaitError as error:
         reason = str(error)
     except Exception as error:
-        logging.getLogger("plait").exception("The engine failed")
+        if options.ranks > 1:
+            time.sleep(4 * WATCH_SECONDS)  # a collective fails when another rank dies, and that is the news
+        log.exception("The engine failed")
         reason = f"the engine failed with {type(error).__name__}; its traceback is in the server's log"
-    outbox.send(msgspec.msgpack.encode(Failed(reason)))
-    context.destroy(linger=1000)
+    socket.send(msgspec.msgpack.encode(Failed(reason)))
+    time.sleep(4 * WATCH_SECONDS)  # for the message to arrive before the news of this exit
     os._exit(1)  # a broken device can hang an orderly exit
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run(msgspec.json.decode(sys.argv[1], type=Launch))

@@ -19,18 +19,25 @@ FOREVER = timedelta(days=3650)
 """An idle rank waits in a broadcast for as long as the server is idle. A lost rank is noticed by other means."""
 
 
-def join(options: EngineOptions, place: Placement) -> tuple[Ranks, Group]:
-    """Returns this rank's groups for its model, and the group of the whole server. Every rank must call it."""
+def meet(options: EngineOptions, place: Placement) -> Group:
+    """Waits for all of a server's ranks, and returns their group."""
     if options.ranks == 1:
-        return Ranks(), Group()
-    on_gpu = options.device != "cpu" and torch.cuda.is_available()
-    _take_device(place, on_gpu)
+        return Group()
     store = None
     if place.store is not None:
         store = dist.FileStore(place.store, options.ranks)
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # on one machine, no port need face the network
             os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
     dist.init_process_group("gloo", store=store, rank=place.rank, world_size=options.ranks)
+    return Group(place.rank, options.ranks, hosts=dist.new_group(timeout=FOREVER))
+
+
+def form_groups(options: EngineOptions, place: Placement, world: Group) -> Ranks:
+    """Every rank must call this, after `meet`."""
+    if world.size == 1:
+        return Ranks()
+    on_gpu = options.device != "cpu" and torch.cuda.is_available()
+    _take_device(place, on_gpu)
 
     def group_among(partition: Iterable[range]) -> Group:
         """torch wants every process to make every group, in one order."""
@@ -44,7 +51,6 @@ def join(options: EngineOptions, place: Placement) -> tuple[Ranks, Group]:
         return own
 
     everyone, size = range(options.ranks), options.tensor_parallel_size
-    world = Group(place.rank, options.ranks, hosts=dist.new_group(timeout=FOREVER))
     if options.deterministic and on_gpu and len(kinds := sorted(set(world.texts(torch.cuda.get_device_name())))) > 1:
         raise PlaitError(
             f"--deterministic needs GPUs of one kind, not {' and '.join(kinds)}: they round differently, so a "
@@ -52,8 +58,8 @@ def join(options: EngineOptions, place: Placement) -> tuple[Ranks, Group]:
         )
     replica = group_among(everyone[first : first + size] for first in everyone[::size])
     if not options.enable_dp_attention:
-        return Ranks(replica, Group(), replica), world
-    return Ranks(replica, group_among(everyone[first::size] for first in range(size)), world), world
+        return Ranks(replica, Group(), replica)
+    return Ranks(replica, group_among(everyone[first::size] for first in range(size)), world)
 
 
 def _take_device(place: Placement, on_gpu: bool) -> None:

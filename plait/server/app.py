@@ -8,6 +8,7 @@ from fastapi import FastAPI
 
 from plait.errors import PlaitError
 from plait.options import EngineOptions
+from plait.scheduler.placement import Placement
 from plait.server.api.auth import RequireKey
 from plait.server.api.routes import add_routes
 from plait.server.service import ServerOptions, Service
@@ -24,8 +25,8 @@ def create_app(model: str | os.PathLike[str], **options: Any) -> FastAPI:
     return build_app(EngineOptions(os.fspath(model), **options), server)
 
 
-def build_app(options: EngineOptions, server: ServerOptions) -> FastAPI:
-    service = Service(options, server)
+def build_app(options: EngineOptions, server: ServerOptions, place: Placement | None = None) -> FastAPI:
+    service = Service(options, server, place)
     app = FastAPI(
         title="plait",
         summary="An inference server for hybrid language models. In a request, null means the default.",

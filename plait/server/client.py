@@ -1,12 +1,15 @@
-"""The API process's end of an engine: starts its process, carries messages both ways, and notices its death."""
+"""The API process's end of the ranks: starts their processes, carries messages both ways, and notices a death."""
 
 import asyncio
+import ipaddress
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 import zmq
@@ -15,56 +18,166 @@ import zmq.asyncio
 from plait.options import EngineOptions
 from plait.scheduler import process
 from plait.scheduler.messages import Abort, Failed, NewRequest, Ready, StepOutput
+from plait.scheduler.placement import Placement
+from plait.scheduler.process import WATCH_MS, WATCH_SECONDS, Launch, identity
+from plait.server.balancer import Balancer
 
-_LIVENESS_MS = 250
+Message = Ready | StepOutput | Failed
 
 
 class EngineClient:
-    """The engine's first message is `Ready` or `Failed`; after that come `StepOutput`s, until a `Failed`."""
+    """All replicas as one engine. Its first message is `Ready` or `Failed`; then come `StepOutput`s, until a `Failed`.
 
-    def __init__(self, options: EngineOptions) -> None:
+    It starts every rank or, given the `place` of rank 0 under torchrun, only that one.
+    """
+
+    def __init__(self, options: EngineOptions, place: Placement | None = None) -> None:
+        self._options = options
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._launcher = os.getppid() if place else None
+        self._ranks = {identity(rank): rank for rank in range(options.ranks)}
+        self._lifelines = {identity(rank, "lifeline"): rank for rank in range(options.ranks)}
+        self._connected: list[bytes] = []  # of the lifelines
+        self._ready: list[Ready] = []
+        self._balancer: Balancer | None = None
+        self._failure: Failed | None = None
+        self._next_look = 0.0
+        self._decoder = msgspec.msgpack.Decoder(Message)
+
         # Only its owner can enter the folder. A socket's path must fit in about 100 bytes.
         self._folder = tempfile.mkdtemp(prefix="plait-", dir="/tmp" if len(tempfile.gettempdir()) > 70 else None)
         self._context = zmq.Context()
         self._context.sndhwm = self._context.rcvhwm = 0
-        self._requests, self._outputs = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
-        inbox, outbox = process.addresses(self._folder)
-        self._requests.connect(inbox)
-        self._outputs.bind(outbox)
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.router_mandatory = True
+        if options.ranks > 1:
+            process.expect_heartbeats(self._socket)
         self._poller = zmq.asyncio.Poller()
-        self._poller.register(self._outputs, zmq.POLLIN)
-        self._decoder = msgspec.msgpack.Decoder(Ready | StepOutput | Failed)
-        # A fresh interpreter, unlike multiprocessing, neither forks a live server nor runs the host's script again.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", process.__name__, self._folder, msgspec.json.encode(options).decode()],
-            stdin=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        )
+        self._poller.register(self._socket, zmq.POLLIN)
+        try:
+            places = [place] if place else Placement.all_local(options, f"{self._folder}/store")
+            address = self._bind_for_machines() if place else self._bind(f"ipc://{self._folder}/socket")
+            for each in places:
+                self._processes[each.rank] = _start(Launch(options, each, os.getpid(), address, self._folder))
+        except BaseException:
+            self.close()
+            raise
 
     def send(self, messages: Sequence[NewRequest | Abort]) -> None:
-        """Never blocks. The messages reach the engine together, before one step."""
-        self._requests.send(msgspec.msgpack.encode(messages))
+        """Never blocks. The messages for one replica reach it together, before one step."""
+        for replica, batch in self._balancer.assign(messages).items() if self._balancer else [(0, messages)]:
+            leader = 0 if self._options.enable_dp_attention else replica * self._options.tensor_parallel_size
+            self._reach(identity(leader), msgspec.msgpack.encode((replica, batch)))  # a loss shows in `receive`
 
-    async def receive(self) -> list[Ready | StepOutput | Failed]:
+    async def receive(self) -> list[Message]:
         """Wait for a message, and return all that have come."""
         await asyncio.sleep(0)  # a poll that is ready at once would not let other tasks run
-        while True:
-            status = self._process.poll()  # read first, so that the engine's last words are not missed
-            if await self._poller.poll(_LIVENESS_MS):
-                break
-            if status is not None:
-                how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-                return [Failed(f"the engine's process {how}")]
-        messages = []
-        while self._outputs.get(zmq.EVENTS) == zmq.POLLIN:
-            messages.append(self._decoder.decode(self._outputs.recv()))
+        while not (messages := self._collect()):
+            await self._poller.poll(WATCH_MS)
+        return messages
+
+    def wait(self) -> list[Message]:
+        """`receive`, for a caller with no event loop."""
+        while not (messages := self._collect()):
+            self._socket.poll(WATCH_MS)
         return messages
 
     def close(self) -> None:
-        try:
-            self._process.communicate(timeout=5)  # closes its stdin, which ends it
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
-        self._context.destroy(linger=0)
+        self._kill()
+        for child in self._processes.values():
+            child.wait()
+        self._context.destroy(linger=0)  # which ends the ranks on other machines
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _bind(self, address: str) -> str:
+        self._socket.bind(address)
+        return self._socket.get_string(zmq.LAST_ENDPOINT)
+
+    def _bind_for_machines(self) -> str:
+        """The other machines know this one as MASTER_ADDR. Only a loopback address says which interface that is."""
+        host, interface = os.environ["MASTER_ADDR"].replace("localhost", "127.0.0.1"), "*"
+        self._socket.ipv6 = ":" in host
+        name = f"[{host}]" if ":" in host else host
+        with suppress(ValueError):
+            interface = name if ipaddress.ip_address(host).is_loopback else interface
+        return f"tcp://{name}:{self._bind(f'tcp://{interface}:*').rpartition(':')[2]}"
+
+    def _reach(self, name: bytes, message: bytes) -> bool:
+        try:
+            self._socket.send(name, zmq.SNDMORE)
+            self._socket.send(message)
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        return True
+
+    def _collect(self) -> list[Message]:
+        lost = self._look_for_losses()  # first, so that a rank's last words are not missed
+        messages: list[Message] = []
+        while self._failure is None:
+            try:
+                sender = self._socket.recv(zmq.NOBLOCK)
+            except zmq.Again:
+                self._failure = Failed(lost) if lost else None
+                break
+            body = self._socket.recv()
+            if sender in self._ranks:
+                messages += self._accept(self._ranks[sender], self._decoder.decode(body))
+            elif sender in self._lifelines:
+                self._connected.append(sender)
+        if self._failure is None:
+            return messages
+        self._kill()
+        return [*messages, self._failure]
+
+    def _accept(self, rank: int, message: Message) -> list[Message]:
+        if isinstance(message, StepOutput):
+            replica = rank // self._options.tensor_parallel_size
+            return [self._balancer.account(replica, message) if self._balancer else message]
+        if isinstance(message, Failed):
+            self._failure = message
+            return []
+        self._ready.append(message)
+        if len(self._ready) < self._options.ranks:
+            return []
+        least = min(self._ready, key=lambda ready: (ready.max_model_len, ready.pages))  # so a request fits anywhere
+        if self._options.data_parallel_size > 1:
+            self._balancer = Balancer(self._options.data_parallel_size, least, self._options.enable_prefix_caching)
+        return [least]
+
+    def _look_for_losses(self) -> str | None:
+        if time.monotonic() < self._next_look:
+            return None
+        self._next_look = time.monotonic() + WATCH_SECONDS
+        for rank, child in self._processes.items():
+            if (status := child.poll()) is not None:
+                how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+                return f"{self._name(rank)} {how}"
+        for lifeline in self._connected:
+            if not self._reach(lifeline, b"") and not self._is_exiting(rank := self._lifelines[lifeline]):
+                return f"{self._name(rank)} has died or stopped answering"
+        return "torchrun has died" if self._launcher not in (None, os.getppid()) else None
+
+    def _is_exiting(self, rank: int) -> bool:
+        """A process closes its connections a moment before its status, which says more, can be read."""
+        with suppress(KeyError, subprocess.TimeoutExpired):
+            self._processes[rank].wait(WATCH_SECONDS)
+            return True
+        return False
+
+    def _name(self, rank: int) -> str:
+        return "the engine's process" if self._options.ranks == 1 else f"the process of rank {rank}"
+
+    def _kill(self) -> None:
+        for child in self._processes.values():
+            child.kill()
+
+
+def _start(launch: Launch) -> subprocess.Popen[bytes]:
+    """A fresh interpreter, unlike multiprocessing, neither forks a live server nor runs the host's script again."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", process.__name__, msgspec.json.encode(launch).decode()],
+        stdin=subprocess.DEVNULL,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+    )

@@ -16,12 +16,14 @@ from tokenizers import Encoding
 from plait.errors import PlaitError, RequestError
 from plait.model.source import ModelSource
 from plait.options import EngineOptions
-from plait.scheduler.messages import NewRequest, Reasoning, Sampling
+from plait.scheduler.messages import Embeds, NewRequest, Reasoning, Sampling
 from plait.server import limits
 from plait.server.chat import RenderedChat, render_chat
 from plait.server.choice import Choice
 from plait.server.conversation import Conversation
 from plait.server.detokenizer import Detokenizer
+from plait.server.embeds import FIELD as EMBEDS
+from plait.server.embeds import rows_of
 from plait.server.grammar import Grammars
 from plait.server.params import SamplingFields, SamplingParams
 from plait.server.parsing.parser import END_THINK, THINK, OutputParser, Syntax
@@ -42,6 +44,7 @@ class Prompt:
     revisits: tuple[int, ...] = ()
     syntax: Syntax | None = None  # of a chat's reply
     thinking_budget: int | None = None
+    embeds: Embeds | None = None
 
 
 class Frontend:
@@ -59,7 +62,7 @@ class Frontend:
         named_tokens = self.tokenizer.named_tokens
         self.templates = {name: ChatTemplate(text, named_tokens) for name, text in sources.items() if text}
         self.grammars = Grammars(self.tokenizer)
-        self.vocab_size = source.vocab_size
+        self.vocab_size, self._hidden_size = source.vocab_size, source.hidden_size
         self.max_model_len = source.max_position_embeddings  # until the engine has said what fits
         eos = {*source.eos_token_ids, self.tokenizer.eos_id}
         self._eos_ids = {token for token in eos if token is not None and 0 <= token < self.vocab_size}
@@ -87,9 +90,33 @@ class Frontend:
         what = f"the limit of {limit}" if limit else f"the maximum context length of {self.max_model_len}"
         raise invalid(field, f"is longer than {what} tokens")
 
-    def prompt(self, prompt: str | list[int], grammar: str | None, add_special_tokens: bool = True) -> Prompt:
+    def prompt(
+        self,
+        prompt: str | list[int] | None,
+        grammar: str | None,
+        add_special_tokens: bool = True,
+        embeds: Any = None,
+        placeholder: int | None = None,
+    ) -> Prompt:
+        """`embeds` are the whole prompt if there is no other, and else take the places of its `placeholder`s."""
+        if embeds is None and placeholder is not None:
+            raise invalid("placeholder_token_id", f"needs {EMBEDS}")
+        rows = None if embeds is None else rows_of(embeds, self._hidden_size)
+        if rows is not None and not prompt and placeholder is None:
+            # Penalties and drafts need an id at every position. This is one that a model hardly ever generates.
+            filler = min((t for t in self.tokenizer.special_ids - self._eos_ids if t < self.vocab_size), default=0)
+            return Prompt([filler] * len(rows), EMBEDS, grammar, embeds=Embeds(rows.tobytes(), filler))
+        if prompt is None:
+            raise invalid("prompt", "is required")
         tokens = self.encode(prompt, "prompt", add_special_tokens).ids if isinstance(prompt, str) else prompt
-        return Prompt(tokens, "prompt", grammar)
+        if rows is None:
+            return Prompt(tokens, "prompt", grammar)
+        if placeholder is None:
+            raise invalid("placeholder_token_id", f"is required when there is both a prompt and {EMBEDS}")
+        self.check_ids([placeholder], "placeholder_token_id")
+        if (count := tokens.count(placeholder)) != len(rows):
+            raise invalid(EMBEDS, f"has {len(rows)} rows, but the prompt has {count} of the placeholder {placeholder}")
+        return Prompt(tokens, "prompt", grammar, embeds=Embeds(rows.tobytes(), placeholder))
 
     def render(self, chat: Conversation) -> RenderedChat:
         template = (self.templates.get("tool_use") if chat.tools else None) or self.templates.get("default")
@@ -130,6 +157,12 @@ class Frontend:
         if size * params.n > limits.PROMPT_TOKENS:
             problem = f"with n, scores and any grammar, comes to over {limits.PROMPT_TOKENS} tokens; split the request"
             raise invalid(prompts[0].field, problem)
+        if params.n * sum(len(p.embeds.rows) for p in prompts if p.embeds) > limits.EMBEDS_BYTES:
+            raise invalid(
+                EMBEDS, f"with n, comes to over {limits.EMBEDS_BYTES >> 20} MiB of float32; split the request"
+            )
+        if prompt_logprobs is not None and any(p.field == EMBEDS for p in prompts):
+            raise invalid(EMBEDS, "alone has no tokens to score")
         common = self._sampling(params, logprobs, prompt_logprobs)
         choices: list[Choice] = []
         for prompt in prompts:
@@ -148,6 +181,7 @@ class Frontend:
                     reasoning,
                     prompt.revisits,
                     params.cache_salt,
+                    prompt.embeds,
                 )
                 detokenizer = Detokenizer(self.tokenizer, [] if prompt.syntax else prompt.tokens[-4:], hidden)
                 parser = OutputParser(prompt.syntax) if prompt.syntax else None

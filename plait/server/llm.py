@@ -4,10 +4,11 @@ import json
 import operator
 import os
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -16,8 +17,9 @@ from plait.errors import PlaitError
 from plait.model.source import ModelSource
 from plait.options import EngineOptions
 from plait.scheduler.engine import Engine
-from plait.scheduler.messages import Logprob
+from plait.scheduler.messages import Abort, Failed, Logprob, NewRequest, Ready, StepOutput
 from plait.server.choice import Choice, Delta
+from plait.server.client import EngineClient, Message
 from plait.server.conversation import Conversation
 from plait.server.frontend import Frontend, Prompt
 from plait.server.params import SamplingParams
@@ -49,32 +51,60 @@ class RequestOutput:
     num_cached_tokens: int
 
 
+class _OwnEngine:
+    """One rank needs no process of its own. It is driven as an `EngineClient` is."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._engine = Engine(options)
+        self._first: list[Message] = [self._engine.ready]
+
+    def send(self, messages: Sequence[NewRequest | Abort]) -> None:
+        self._engine.apply(messages)
+
+    def wait(self) -> list[Message]:
+        return [self._first.pop() if self._first else self._engine.step()]
+
+    def close(self) -> None:
+        del self._engine
+
+
 class LLM:
-    """A model in this process. `options` are the engine flags of `plait serve`, with underscores."""
+    """A model, in this process if it has one rank. `options` are the engine flags of `plait serve`, with underscores.
+
+    Several ranks run in processes of their own, until this object or this process is gone.
+    """
 
     def __init__(self, model: str | os.PathLike[str], *, chat_template: str | None = None, **options: Any) -> None:
         engine_options = EngineOptions(os.fspath(model), **options)
         self._frontend = Frontend(engine_options, ModelSource.open(engine_options), chat_template)
-        self._engine = Engine(engine_options)
-        self._frontend.max_model_len = self._engine.ready.max_model_len
+        self._engine = EngineClient(engine_options) if engine_options.ranks > 1 else _OwnEngine(engine_options)
+        close = weakref.finalize(self, self._engine.close)
+        try:
+            (ready,) = self._receive()
+        except BaseException:
+            close()
+            raise
+        assert isinstance(ready, Ready)
+        self._frontend.max_model_len = ready.max_model_len
 
     def generate(
         self, prompts: PromptLike | Sequence[PromptLike], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Continue one prompt or many. Each is a text, token ids, `{"prompt": …}` or `{"prompt_token_ids": …}`.
 
+        A mapping may have `prompt_embeds` [n, hidden]: alone, or with a prompt and its `placeholder_token_id`.
         `sampling_params` is one for all, or one for each. Results come in the order of the prompts.
         """
         batch: Any = prompts if isinstance(prompts, str | Mapping) else list(prompts)
         if not isinstance(batch, list) or (batch and isinstance(batch[0], Integral)):
             batch = [batch]
-        given = [_text_or_tokens(prompt) for prompt in batch]
+        given = [_parts(prompt) for prompt in batch]
         params = _for_each(sampling_params or SamplingParams(), len(given))
         prepared = [
-            self._frontend.prompt(prompt, grammar)
-            for prompt, grammar in zip(given, self._grammars(params), strict=True)
+            self._frontend.prompt(prompt, grammar, True, embeds, placeholder)
+            for (prompt, embeds, placeholder), grammar in zip(given, self._grammars(params), strict=True)
         ]
-        return self._run(prepared, [prompt if isinstance(prompt, str) else None for prompt in given], params, use_tqdm)
+        return self._run(prepared, [text if isinstance(text, str) else None for text, *_ in given], params, use_tqdm)
 
     def chat(
         self, messages: Sequence[Any], sampling_params: Params = None, *, use_tqdm: bool = True, **fields: Any
@@ -92,6 +122,12 @@ class LLM:
             for conversation, grammar in zip(batch, self._grammars(params), strict=True)
         ]
         return self._run(prepared, [None] * len(batch), params, use_tqdm)
+
+    def _receive(self) -> list[Message]:
+        messages = self._engine.wait()
+        if isinstance(messages[-1], Failed):
+            raise PlaitError(messages[-1].reason)
+        return messages
 
     def _grammars(self, params: list[SamplingParams]) -> list[str | None]:
         distinct = {id(each): each.structured_outputs for each in params}
@@ -128,10 +164,10 @@ class LLM:
         try:
             with Progress(*columns, speed, console=Console(stderr=True), disable=not show, refresh_per_second=4) as bar:
                 task, tokens, started = bar.add_task("", total=len(choices), speed=0), 0, time.monotonic()
-                for choice in choices:
-                    engine.submit(choice.request)
-                while engine.busy:
-                    for output in engine.step().outputs:
+                engine.send([choice.request for choice in choices])
+                while running:
+                    steps = cast(list[StepOutput], self._receive())
+                    for output in (output for step in steps for output in step.outputs):
                         if output.id not in running:
                             continue
                         if output.finish_reason == "error":
@@ -140,17 +176,28 @@ class LLM:
                         deltas[choice].append(delta := choice.advance(output))
                         tokens += len(delta.tokens)
                         if delta.finish_reason:
-                            engine.abort(running.pop(output.id).request.id)  # a stop string ends it only here
+                            del running[output.id]
+                            if not output.finish_reason:  # a stop string ends it only here
+                                engine.send([Abort(output.id)])
                     bar.update(task, completed=len(choices) - len(running), speed=tokens / (time.monotonic() - started))
         finally:
-            for request_id in running:  # after an error or Ctrl-C, so that the next call starts clean
-                engine.abort(request_id)
+            if running:  # after an error or Ctrl-C, so that the next call starts clean
+                engine.send([Abort(request_id) for request_id in running])
         return deltas
 
 
+def _parts(prompt: Any) -> tuple[str | list[int] | None, Any, int | None]:
+    """A prompt's text or tokens, its embeddings and their placeholder."""
+    if not isinstance(prompt, Mapping):
+        return _text_or_tokens(prompt), None, None
+    given, placeholder = prompt.get("prompt_token_ids", prompt.get("prompt")), prompt.get("placeholder_token_id")
+    if not isinstance(placeholder, Integral | None):
+        raise invalid("placeholder_token_id", "should be a token id")
+    tokens = None if given is None else _text_or_tokens(given)
+    return tokens, prompt.get("prompt_embeds"), None if placeholder is None else int(placeholder)
+
+
 def _text_or_tokens(prompt: Any) -> str | list[int]:
-    if isinstance(prompt, Mapping):
-        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
     try:
         return prompt if isinstance(prompt, str) else [operator.index(token) for token in prompt]
     except TypeError:

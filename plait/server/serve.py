@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import socket
 import time
@@ -13,6 +14,8 @@ import uvicorn
 
 from plait.errors import PlaitError
 from plait.options import EngineOptions
+from plait.scheduler import process
+from plait.scheduler.placement import Placement
 from plait.server.app import build_app
 from plait.server.service import ServerOptions, Service
 
@@ -53,7 +56,10 @@ class _Server(uvicorn.Server):
 
 
 def run(options: EngineOptions, server_options: ServerOptions, host: str, port: int) -> None:
-    app = build_app(options, server_options)
+    place = Placement.from_torchrun(options)
+    if place is not None and place.rank > 0:  # only the first process serves HTTP; each other one is a rank
+        process.run(process.Launch(options, place, os.getppid()))
+    app = build_app(options, server_options, place)
     config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, timeout_keep_alive=75, ws="none")
     server = _Server(config, app.state.service)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until uvicorn takes over, there is nothing to drain

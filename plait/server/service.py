@@ -10,6 +10,7 @@ from plait.errors import PlaitError
 from plait.model.source import ModelSource
 from plait.options import EngineOptions
 from plait.scheduler.messages import Failed, Ready
+from plait.scheduler.placement import Placement
 from plait.server.client import EngineClient
 from plait.server.dispatcher import Dispatcher
 from plait.server.frontend import Frontend
@@ -31,13 +32,14 @@ class Service:
     dispatcher: Dispatcher
     dispatching: asyncio.Task[None] | None = None  # ends when the engine does
 
-    def __init__(self, options: EngineOptions, server: ServerOptions) -> None:
+    def __init__(self, options: EngineOptions, server: ServerOptions, place: Placement | None = None) -> None:
+        """`place` is that of rank 0, if torchrun has started the others."""
         names = server.served_model_name or options.model
         self.names = [names] if isinstance(names, str) else list(names)
         self.options = options
         self.metrics = Metrics(server.metrics_prefix, self.names[0], options.enable_prefix_caching)
         self.created = int(time.time())
-        self._chat_template = server.chat_template
+        self._chat_template, self._place = server.chat_template, place
 
     @property
     def trouble(self) -> str | None:
@@ -50,7 +52,7 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         """Enters once the engine is warm."""
         source = await asyncio.to_thread(ModelSource.open, self.options)
-        client = EngineClient(self.options)
+        client = EngineClient(self.options, self._place)
         try:
             # The tokenizer loads while the engine starts.
             self.frontend = await asyncio.to_thread(Frontend, self.options, source, self._chat_template)

@@ -110,7 +110,7 @@ def test_slow_preparation_holds_up_nobody_else(script, monkeypatch, owner, metho
 
 
 def test_two_apps_mount_side_by_side(checkpoint, monkeypatch):
-    monkeypatch.setattr("plait.server.service.EngineClient", lambda options: ScriptedEngine())
+    monkeypatch.setattr("plait.server.service.EngineClient", lambda options, place: ScriptedEngine())
     apps = {name: plait.create_app(checkpoint, served_model_name=name, api_key="k") for name in ("a", "b", "unstarted")}
 
     @asynccontextmanager

@@ -1,5 +1,6 @@
 """How the two processes start and end."""
 
+import json
 import os
 import signal
 import socket
@@ -21,7 +22,7 @@ def engine_of(server):
     for entry in Path("/proc").glob("[0-9]*"):
         try:
             if f"\nPPid:\t{server.process.pid}\n" in (entry / "status").read_text():
-                return int(entry.name), Path((entry / "cmdline").read_text().split("\0")[-3])
+                return int(entry.name), Path(json.loads((entry / "cmdline").read_text().split("\0")[-2])["folder"])
         except OSError:
             continue
     raise AssertionError("the server has no child")

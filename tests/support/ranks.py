@@ -13,7 +13,7 @@ import torch
 
 from plait.options import EngineOptions
 from plait.scheduler.placement import Placement
-from plait.scheduler.rendezvous import join
+from plait.scheduler.rendezvous import form_groups, meet
 
 
 def layout(tensor=1, data=1, dp_attention=False):
@@ -28,8 +28,8 @@ def _rank(function, args, options, place, environment, seconds, pipe):
     logging.getLogger("plait").setLevel(logging.INFO)
     logging.getLogger("plait.layers.fusion").setLevel(logging.DEBUG)
     try:
-        ranks, world = join(options, place)
-        result = function(ranks, *args)
+        world = meet(options, place)
+        result = function(form_groups(options, place, world), *args)
         world.barrier()
         pipe.send((True, result))
     except BaseException:

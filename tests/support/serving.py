@@ -215,7 +215,7 @@ def scripted(model, **options):
     """The server has `engine`, `say(text)` to set the script, and `prompt()`, the text of the last prompt."""
     engine, app = ScriptedEngine(), plait.create_app(model, **options)
     with ExitStack() as stack:
-        with mock.patch("plait.server.service.EngineClient", lambda options: engine):
+        with mock.patch("plait.server.service.EngineClient", lambda options, place: engine):
             server = Server(stack.enter_context(hosting(app)))
         tokenizer = app.state.service.frontend.tokenizer
 

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import Annotated, Any, cast
 
 from msgspec import Struct
-from pydantic import Field, ValidatorFunctionWrapHandler, field_validator
+from pydantic import Field, StrictInt, ValidatorFunctionWrapHandler, field_validator
 
 from plait.scheduler.messages import Logprob
-from plait.server import limits
+from plait.server import embeds, limits
 from plait.server.api.endpoint import Endpoint
 from plait.server.api.openai import UNSUPPORTED, OpenAIReply, OpenAIRequest, Usage, finite
 from plait.server.api.reply import event
 from plait.server.choice import Delta
-from plait.server.frontend import Frontend
+from plait.server.frontend import Frontend, Prompt
 from plait.server.params import Count, TokenIds, TopLogprobs
 from plait.server.schema import invalid
 
@@ -20,14 +20,18 @@ _FAIL_FAST = Field(fail_fast=True)
 
 
 class CompletionRequest(OpenAIRequest):
-    unsupported = UNSUPPORTED | {
+    unsupported = {name: values for name, values in UNSUPPORTED.items() if name != "prompt_embeds"} | {
         "max_completion_tokens": (),
         "reasoning_effort": (),
         "top_logprobs": (0,),
         "tools": ([],),
     }
 
-    prompt: str | TokenIds | Annotated[list[str], _FAIL_FAST] | Annotated[list[TokenIds], _FAIL_FAST]
+    prompt: str | TokenIds | Annotated[list[str], _FAIL_FAST] | Annotated[list[TokenIds], _FAIL_FAST] | None = None
+    prompt_embeds: str | Annotated[list[str], _FAIL_FAST] | None = Field(
+        None, description="Rows [n, hidden], as the base64 of a .npy or torch.save file; or one such for each prompt."
+    )
+    placeholder_token_id: StrictInt | None = Field(None, description="The token of `prompt` that those rows replace.")
     max_tokens: Count | None = 16
     echo: bool = False
     logprobs: TopLogprobs | None = None
@@ -47,9 +51,34 @@ class CompletionRequest(OpenAIRequest):
         return None if logprobs is False else logprobs
 
     @property
-    def prompts(self) -> list[str | list[int]]:
+    def prompts(self) -> list[tuple[str | list[int] | None, str | None]]:
+        """Each prompt with its embeddings. Either may be missing."""
         single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        return cast(list[str | list[int]], [self.prompt] if single else self.prompt)
+        prompts = cast(list[str | list[int] | None], [self.prompt] if single else self.prompt)
+        files = [self.prompt_embeds] if isinstance(self.prompt_embeds, str) else self.prompt_embeds
+        if not files:
+            return [(prompt, None) for prompt in prompts]
+        if not self.prompt:
+            if self.echo:
+                raise invalid("echo", "needs a prompt of tokens: prompt_embeds alone has none")
+            prompts *= len(files)
+        if len(files) != len(prompts):
+            raise invalid("prompt_embeds", f"should have one entry for each of the {len(prompts)} prompts")
+        return list(zip(prompts, files, strict=True))
+
+    def prepare(self, frontend: Frontend) -> list[Prompt]:
+        given = self.prompts
+        if len(given) * self.n > limits.SEQUENCES:
+            raise invalid("prompt", f"{len(given)} prompts times n is over the limit of {limits.SEQUENCES} sequences")
+        grammar, special, placeholder = (
+            self.answer_grammar(frontend),
+            self.add_special_tokens,
+            self.placeholder_token_id,
+        )
+        return [
+            frontend.prompt(prompt, grammar, special, None if file is None else embeds.decode(file), placeholder)
+            for prompt, file in given
+        ]
 
 
 class CompletionLogprobs(Struct):
@@ -79,17 +108,15 @@ class Completion(Struct, tag_field="object", tag="text_completion", omit_default
 
 class CompletionReply(OpenAIReply):
     def __init__(self, frontend: Frontend, request: CompletionRequest) -> None:
-        given = request.prompts
-        if len(given) * request.n > limits.SEQUENCES:
-            raise invalid("prompt", f"{len(given)} prompts times n is over the limit of {limits.SEQUENCES} sequences")
-        grammar = request.answer_grammar(frontend)
-        prompts = [frontend.prompt(prompt, grammar, request.add_special_tokens) for prompt in given]
+        prompts = request.prepare(frontend)
         scores = request.logprobs if request.echo else None
         choices = frontend.choices(prompts, request, logprobs=request.logprobs, prompt_logprobs=scores)
         super().__init__(choices, request, "cmpl-")
         self._tokenizer = frontend.tokenizer
         self._with_logprobs = request.logprobs is not None
-        self._echoes = [p if isinstance(p, str) else self._tokenizer.decode(p) for p in given if request.echo]
+        self._echoes = [
+            p if isinstance(p, str) else self._tokenizer.decode(p or []) for p, _ in request.prompts if request.echo
+        ]
         self._offsets = [0] * len(choices)
 
     def whole(self, results: Sequence[Delta]) -> Completion:
