@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 
 from plait.layers.mixer import Cost
 from plait.layers.moe import MoE
+from plait.layers.packed import E4M3
 from plait.model.model import Model
 
 
@@ -18,14 +20,20 @@ from plait.model.model import Model
 class Ceilings:
     bytes_per_second: float  # of a large read
     flops_per_second: float  # of large matrix products
+    fp8_flops_per_second: float | None = None
 
     @classmethod
-    def measure(cls, device: torch.device, dtype: torch.dtype) -> Ceilings:
+    def measure(cls, device: torch.device, dtype: torch.dtype, *, fp8: bool = False) -> Ceilings:
         values, side, products = (1 << 30, 8192, 20) if device.type == "cuda" else (1 << 26, 1024, 1)
         a, b = torch.randn(2, side, side, device=device, dtype=dtype)
         rate = products * 2 * side**3 / _seconds(lambda: [F.linear(a, b) for _ in range(products)], device)
+        fp8_rate = None
+        if fp8 and device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 9):
+            a, b, one = a.to(E4M3), b.to(E4M3).T, torch.ones((), device=device)
+            product = functools.partial(torch._scaled_mm, a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+            fp8_rate = products * 2 * side**3 / _seconds(lambda: [product() for _ in range(products)], device)
         data = torch.randn(values, device=device)
-        return cls(data.nbytes / _seconds(data.sum, device), rate)
+        return cls(data.nbytes / _seconds(data.sum, device), rate, fp8_rate)
 
     def decode_ms(self, model: Model, batch: int, context: float, expert_bytes: float) -> float:
         cost = _cost(model)
@@ -34,7 +42,8 @@ class Ceilings:
 
     def prefill_ms(self, model: Model, batch: int, length: int, expert_bytes: float) -> float:
         cost = _cost(model)
-        products = batch * length * (cost.flops + cost.pair_flops * length / 2) / self.flops_per_second
+        wide = (cost.flops - cost.fp8_flops + cost.pair_flops * length / 2) / self.flops_per_second
+        products = batch * length * (wide + cost.fp8_flops / (self.fp8_flops_per_second or self.flops_per_second))
         return max(products, (cost.weight_bytes + expert_bytes) / self.bytes_per_second) * 1e3
 
 

@@ -78,7 +78,13 @@ class StepBench:
             batches = [[self._request(length, 1) for _ in range(batch)] for _ in range(repeats)]
             return self._repeat(lambda: self._prefill(batches.pop(), name), repeats)
 
+        on_gpu = self.engine.worker.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
         ms = mean_ms(min(max(round(PREFILL_SECONDS * 1e3 / mean_ms(1)), 1), 200))
+        if on_gpu:
+            working = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+            print(f"{name}: {working / 2**20:,.0f} MiB of activations outside graphs", file=sys.stderr)
         experts = chosen_expert_bytes(self.model)
         self._report_profile(name, lambda: self._prefill([self._request(length, 1) for _ in range(batch)], name), 1)
         self._drain()
@@ -144,7 +150,8 @@ def run(options: EngineOptions, decode: str, prefill: str, context: int, as_json
     prefills = _parse("--prefill", prefill, r"([1-9]\d*)x([1-9]\d*)", "1x512,4x2048")
     if context < 1:
         raise PlaitError(f"--context must be positive, not {context}")
-    runtime = make_runtime(options, ModelSource.open(options))
+    source = ModelSource.open(options)
+    runtime = make_runtime(options, source)
     if profile and runtime.device.type != "cuda":
         raise PlaitError("--profile lists GPU kernels, so it needs a GPU")
     most = max(decodes, default=0)
@@ -155,7 +162,8 @@ def run(options: EngineOptions, decode: str, prefill: str, context: int, as_json
     if options.max_num_seqs is None:  # a prefill's seats are freed only after the next one has been planned
         options = dataclasses.replace(options, max_num_seqs=max([most, 1, *(2 * count for count, _ in prefills)]))
 
-    ceilings = Ceilings.measure(runtime.device, runtime.dtype)
+    fp8 = options.quantization == "fp8" or source.quantisation is not None
+    ceilings = Ceilings.measure(runtime.device, runtime.dtype, fp8=fp8)
     bench = StepBench(Engine(options), ceilings, profile=profile)
     gc.freeze()  # as the server's engine process does
     card = torch.cuda.get_device_name() if runtime.device.type == "cuda" else "CPU"

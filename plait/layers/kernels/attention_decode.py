@@ -6,6 +6,7 @@ takes one split of one KV head, for all its query heads and drafts at once; a se
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -13,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait.layers.forward_batch import ForwardBatch, Record
+from plait.layers.forward_batch import ForwardBatch, Record, Sequences
 from plait.layers.kernels.launch import cdiv, chain, launch, power_of_2, tl, triton, uses_triton
-from plait.layers.kernels.paged_kv import LOG2_E, attend, nothing_attended, read_kv
+from plait.layers.kernels.paged_kv import LOG2_E, attend, nothing_attended
 from plait.layers.kernels.records import CACHED, PAGES, RECORD, ROW, SPLIT, SPLITS, TOKENS, find_tile
 from plait.layers.tuner import Tuner
 from plait.sizes import PAGE
@@ -29,34 +30,49 @@ class SplitConfig(NamedTuple):
 CANDIDATES = (SplitConfig(4, 2), SplitConfig(4, 5), SplitConfig(4, 1))
 
 
-def decode_attention_twin(q: Tensor, cache: Tensor, scale: float, out: Tensor, batch: ForwardBatch) -> None:
-    alike: dict[tuple[int, int], list[Record]] = defaultdict(list)  # within a group, padding at most doubles the work
-    for r, _ in batch.decodes.real:
+class _Group(NamedTuple):
+    """Sequences alike enough for the twin to attend to them at once: padding at most doubles the work."""
+
+    rows: Tensor  # [sequences, tokens]
+    offsets: Tensor  # [2, sequences, kv_heads, length]: where each key and value starts in the cache
+    visible: Tensor | None  # [sequences, 1, tokens·heads per KV head, length]
+
+
+@functools.lru_cache(maxsize=1)  # the layers of a step all ask for the same
+def _groups(decodes: Sequences, pages: Tensor, strides: tuple[int, ...], kv_heads: int, heads: int) -> list[_Group]:
+    alike: dict[tuple[int, int], list[Record]] = defaultdict(list)
+    for r, _ in decodes.real:
         alike[r.tokens, power_of_2(cdiv(r.cached + r.tokens, PAGE))].append(r)
+    groups, planes = [], torch.arange(2 * kv_heads, device=pages.device).view(2, 1, -1, 1) * strides[2]
     for (tokens, _), records in alike.items():
-        length = max(r.cached for r in records) + tokens
-        fields = torch.tensor([(r.row, r.cached, r.pages) for r in records], device=q.device)
+        fields = torch.tensor([(r.row, r.cached, r.pages) for r in records], device=pages.device)
         row, cached, start = fields[:, :, None].unbind(1)
-        position = torch.arange(length, device=q.device)
-        pages = batch.pages[start + torch.minimum(position[::PAGE], cached + tokens - 1) // PAGE]
-        kv = read_kv(cache, pages)[:, :, :, :length]
-        visible = None
-        if tokens > 1 or len(records) > 1:
-            visible = (position <= (cached + position[:tokens])[..., None])[:, None]
-            kv.permute(1, 3, 0, 2, 4)[~visible[:, 0, -1]] = 0  # the rest of a page is garbage, perhaps NaN
-        rows = row + position[:tokens]
-        attended = F.scaled_dot_product_attention(
-            q[rows].transpose(1, 2), kv[0], kv[1], attn_mask=visible, scale=scale, enable_gqa=True
-        )
-        out[rows] = attended.transpose(1, 2)
+        position = torch.arange(max(r.cached for r in records) + tokens, device=pages.device)
+        written = torch.minimum(position, cached + tokens - 1)  # the rest of a page is garbage, perhaps NaN
+        offsets = pages[start + written // PAGE].long() * strides[0] + written % PAGE * strides[3]
+        visible = position <= (cached + position[:tokens].repeat_interleave(heads // kv_heads))[:, None, :, None]
+        groups.append(_Group(row + position[:tokens], planes + offsets[:, None], None if visible.all() else visible))
+    return groups
+
+
+def decode_attention_twin(q: Tensor, cache: Tensor, scale: float, out: Tensor, batch: ForwardBatch) -> None:
+    kv_heads, size = cache.shape[2], cache.shape[4]
+    span = (len(cache) - 1) * cache.stride(0) + cache[0].numel()
+    vectors = cache.as_strided((span - size + 1, size), (1, 1))  # row i is the vector that starts at element i
+    for rows, offsets, visible in _groups(batch.decodes, batch.pages, cache.stride(), kv_heads, q.shape[1]):
+        keys, values = vectors.index_select(0, offsets.flatten()).view(*offsets.shape, size)
+        queries = q[rows].unflatten(2, (kv_heads, -1)).transpose(1, 2)  # a KV head's queries are rows of one product
+        attended = F.scaled_dot_product_attention(queries.flatten(2, 3), keys, values, visible, scale=scale)
+        out[rows] = attended.reshape(queries.shape).transpose(1, 2).flatten(2, 3)
 
 
 @triton.jit(do_not_specialize=["sequences"])
 def _split(
-    q, cache, values, weights, table, pages, sequences, q_stride, page_stride, scale,
+    q: tl.tensor, cache: tl.tensor, values: tl.tensor, weights: tl.tensor, table: tl.tensor, pages: tl.tensor,
+    sequences: tl.tensor, q_stride: tl.tensor, page_stride: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     group: tl.constexpr = HEADS // KV_HEADS
     kv_head, item = tl.program_id(0), tl.program_id(1)
     s, split = find_tile(table, sequences, item, SPLIT, 1, 0)
@@ -85,10 +101,10 @@ def _split(
 
 @triton.jit
 def _merge(
-    values, weights, out, table,
+    values: tl.tensor, weights: tl.tensor, out: tl.tensor, table: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     query = tl.program_id(0)  # token·HEADS + head
     record = table + tl.program_id(1) * RECORD
     row, tokens = tl.load(record + ROW).to(tl.int64), tl.load(record + TOKENS)

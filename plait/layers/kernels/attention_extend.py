@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch
 from plait.layers.kernels.launch import cdiv, chain, launch, power_of_2, tl, triton, uses_triton
-from plait.layers.kernels.paged_kv import LOG2_E, attend, nothing_attended, read_kv
+from plait.layers.kernels.paged_kv import LOG2_E, attend, nothing_attended
 from plait.layers.kernels.records import CACHED, PAGES, RECORD, ROW, TOKENS, find_tile
 from plait.layers.tuner import Tuner
 from plait.sizes import PAGE
@@ -29,7 +29,8 @@ TWIN_TILE = 512  # bounds the twin's mask
 
 def extend_attention_twin(q: Tensor, cache: Tensor, scale: float, out: Tensor, batch: ForwardBatch) -> None:
     for r, _ in batch.extends.real:
-        keys, values = read_kv(cache, batch.pages[None, r.pages : r.pages + cdiv(r.cached + r.tokens, PAGE)])
+        pages = cache.index_select(0, batch.pages[r.pages : r.pages + cdiv(r.cached + r.tokens, PAGE)])
+        keys, values = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None]
         for start in range(0, r.tokens, TWIN_TILE):
             stop = min(start + TWIN_TILE, r.tokens)
             rows, position = slice(r.row + start, r.row + stop), torch.arange(r.cached + stop, device=q.device)
@@ -45,10 +46,11 @@ def extend_attention_twin(q: Tensor, cache: Tensor, scale: float, out: Tensor, b
 
 @triton.jit(do_not_specialize=["sequences"])
 def _extend(
-    q, cache, out, table, pages, sequences, q_stride, page_stride, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+    q: tl.tensor, cache: tl.tensor, out: tl.tensor, table: tl.tensor, pages: tl.tensor, sequences: tl.tensor,
+    q_stride: tl.tensor, page_stride: tl.tensor, scale: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # later tiles have more to read, so they start first
     head = program % HEADS
     s, tile = find_tile(table, sequences, program // HEADS, ROW, BLOCK_T, 1)

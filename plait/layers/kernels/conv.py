@@ -48,13 +48,16 @@ def causal_conv_twin(x: Tensor, weight: Tensor, bias: Tensor, windows: Tensor, b
         history = torch.where((r.cached + before >= 0)[:, None], windows[r.source, (r.cached + before) % ring], 0)
         inputs = torch.cat([history, x[r.row : r.row + r.tokens]])
         out[r.row : r.row + r.tokens] = convolve(inputs)
-        for position, slot in stops:
-            windows[slot, (position + before) % ring] = inputs[position - r.cached :][: taps - 1]
+        for stop, slot in stops:
+            windows[slot, (stop + before) % ring] = inputs[stop - r.cached :][: taps - 1]
     return out
 
 
 @triton.jit
-def _input(x, x_stride, window, cached, i, inside, CHANNELS: tl.constexpr, RING: tl.constexpr):
+def _input(
+    x: tl.tensor, x_stride: tl.tensor, window: tl.tensor, cached: tl.tensor, i: tl.tensor, inside: tl.tensor,
+    CHANNELS: tl.constexpr, RING: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The input at offset i from the sequence's first new token: a row of x, or of the window when i < 0."""
     new = tl.load(x + i.to(tl.int64) * x_stride, mask=inside & (i >= 0), other=0)
     old = tl.load(window + ((cached + i) & (RING - 1)) * CHANNELS, mask=inside & (i < 0) & (cached + i >= 0), other=0)
@@ -63,10 +66,11 @@ def _input(x, x_stride, window, cached, i, inside, CHANNELS: tl.constexpr, RING:
 
 @triton.jit(do_not_specialize=["sequences"])
 def _conv(
-    x, weight, bias, windows, out, table, sequences, x_stride, slot_stride,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, DECODE: tl.constexpr,
-    TILE: tl.constexpr, UNROLL: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, windows: tl.tensor, out: tl.tensor, table: tl.tensor,
+    sequences: tl.tensor, x_stride: tl.tensor, slot_stride: tl.tensor,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, DECODE: tl.constexpr, TILE: tl.constexpr,
+    UNROLL: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     """A program walks TILE tokens of BLOCK channels, UNROLL at a time, with the latest inputs in registers."""
     blocks: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
     if DECODE:
@@ -80,14 +84,14 @@ def _conv(
     window = windows + tl.load(record + SOURCE).to(tl.int64) * slot_stride + channel
     x += row * x_stride + channel
     offset = tl.load(bias + channel, mask=inside).to(tl.float32)
-    taps = ()
+    taps: tl.tuple = ()
     for k in tl.static_range(TAPS):
         taps += (tl.load(weight + k * CHANNELS + channel, mask=inside).to(tl.float32),)
     first = tile * TILE
     busy = (first >= 0) & (first < tokens)
     if not DECODE:
         chain(PDL)
-    history = ()
+    history: tl.tuple = ()
     for k in tl.static_range(1 - TAPS, 0):
         history += (_input(x, x_stride, window, cached, first + k, inside & busy, CHANNELS, RING),)
     if DECODE:  # whose history is all in the window
@@ -111,7 +115,7 @@ def _conv(
     if not DECODE and tile == 0:  # only this program reads the old window, so it alone may replace it
         for stop in range(tl.load(record + STOPS)):
             position, slot = read_stop(record, stop)
-            kept = ()
+            kept: tl.tuple = ()
             for k in tl.static_range(1 - TAPS, 0):
                 kept += (_input(x, x_stride, window, cached, position - cached + k, inside, CHANNELS, RING),)
             tl.debug_barrier()

@@ -38,9 +38,11 @@ def gather_twin(batch: ForwardBatch, table: Tensor, history: Tensor, cursors: Te
 
 @triton.jit(do_not_specialize=["rows", "decodes"])
 def _gather(
-    table, pages, real_rows, history, cursors, checkpoints, tokens, positions, places, rows, decodes, history_stride,
+    table: tl.tensor, pages: tl.tensor, real_rows: tl.tensor, history: tl.tensor, cursors: tl.tensor,
+    checkpoints: tl.tensor, tokens: tl.tensor, positions: tl.tensor, places: tl.tensor, rows: tl.tensor,
+    decodes: tl.tensor, history_stride: tl.tensor,
     PAGE: tl.constexpr, FOLD: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     s = tl.program_id(0)
     if s == tl.num_programs(0) - 1:  # one program more than there are sequences, for the pad rows
         for start in range(tl.load(real_rows), rows, BLOCK):

@@ -40,7 +40,7 @@ def matmul_twin(x: Tensor, weight: Tensor, bias: Tensor | None, *, relu2: bool =
 
 
 @triton.jit
-def _follow(PDL: tl.constexpr):
+def _follow(PDL: tl.constexpr) -> None:
     """As `chain`, but in the other order, so that at most one product's successors crowd the multiprocessors."""
     if PDL:
         tl.extra.cuda.gdc_wait()
@@ -48,7 +48,9 @@ def _follow(PDL: tl.constexpr):
 
 
 @triton.jit
-def _finish(acc, bias, n, N, part, RELU2: tl.constexpr):
+def _finish(
+    acc: tl.tensor, bias: tl.tensor, n: tl.tensor, N: tl.tensor, part: tl.tensor, RELU2: tl.constexpr
+) -> tl.tensor:
     if bias is not None:
         acc += tl.load(bias + n, mask=(n < N) & (part == 0), other=0).to(tl.float32)[None, :]
     if RELU2:
@@ -58,15 +60,15 @@ def _finish(acc, bias, n, N, part, RELU2: tl.constexpr):
 
 @triton.jit
 def _vector(
-    x, weight, bias, out, N, K,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, N: tl.tensor, K: tl.tensor,
     RELU2: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PIECES: tl.constexpr, PARTS: tl.constexpr,
     PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One row. Programs are brief and load all their weights first, so the memory stays busy between two products."""
     n, part = tl.program_id(0) // PARTS * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(0) % PARTS
     k = (part * PIECES * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
     weight += tl.minimum(n, N - 1).to(tl.int64)[:, None] * K + k
-    pieces = ()
+    pieces: tl.tuple = ()
     for i in tl.static_range(PIECES):
         pieces += (tl.load(weight + i * BLOCK_K, mask=k < K - i * BLOCK_K, other=0, eviction_policy="evict_first"),)
     chain(PDL)
@@ -79,10 +81,10 @@ def _vector(
 
 @triton.jit(do_not_specialize=["rows"])
 def _stream(
-    x, weight, bias, out, rows, N, K, x_stride,
-    RELU2: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    PDL: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, rows: tl.tensor, N: tl.tensor, K: tl.tensor,
+    x_stride: tl.tensor,
+    RELU2: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     n, k, part = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K), tl.program_id(2)
     steps, parts = tl.cdiv(K, BLOCK_K), tl.num_programs(2)
@@ -104,10 +106,10 @@ def _stream(
 
 @triton.jit(do_not_specialize=["rows"])
 def _tiled(
-    x, w, bias, out, rows, N, K,
+    x: tl.tensor, w: tl.tensor, bias: tl.tensor, out: tl.tensor, rows: tl.tensor, N: tl.tensor, K: tl.tensor,
     RELU2: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PARTS: tl.constexpr,
     PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Programs stay on their multiprocessor and take tile after tile. x, w and out are tensor descriptors."""
     tiles_m, tiles_n = tl.cdiv(rows, BLOCK_M), tl.cdiv(N, BLOCK_N)
     steps = tl.cdiv(tl.cdiv(K, BLOCK_K), PARTS)

@@ -167,7 +167,7 @@ def run_experts(x: Tensor, up: Tensor, down: Tensor, routes: Routes, out: Tensor
         return
     assert x.is_contiguous() and out.is_contiguous()
     (experts, width, _), bucket = up.shape, power_of_2(len(x))
-    options = DETERMINISTIC if tuner.deterministic else candidates(bucket * routes.top_k / experts)
+    options = DETERMINISTIC if tuner.deterministic else candidates(bucket * routes.top_k / (experts * routes.ranks))
     shape = (*up.shape, routes.top_k)
     inner = x.new_empty(len(x) * routes.top_k, width)
     tuner.run("experts_up", shape, bucket, options, lambda tiles: project(x, up, routes, inner, tiles, up=True))

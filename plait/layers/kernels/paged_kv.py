@@ -23,9 +23,9 @@ def store_kv_twin(kv: Tensor, cache: Tensor, batch: ForwardBatch) -> None:
 
 @triton.jit
 def _store_kv(
-    kv, cache, places, kv_stride, page_stride,
+    kv: tl.tensor, cache: tl.tensor, places: tl.tensor, kv_stride: tl.tensor, page_stride: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     place = tl.load(places + row).to(tl.int64)
     i = tl.arange(0, BLOCK)
@@ -47,16 +47,12 @@ def store_kv(kv: Tensor, cache: Tensor, batch: ForwardBatch) -> None:
     )  # fmt: skip
 
 
-def read_kv(cache: Tensor, pages: Tensor) -> Tensor:
-    """A copy of `pages` [sequences, n] as keys and values [2, sequences, kv_heads, n·PAGE, head_size], for twins."""
-    return cache[pages].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
-
-
 @triton.jit
 def attend(
-    q, position, running, keys, pages, first, last, length, page_stride, scale,
+    q: tl.tensor, position: tl.tensor, running: tl.tensor, keys: tl.tensor, pages: tl.tensor, first: tl.tensor,
+    last: tl.tensor, length: tl.tensor, page_stride: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, MASKED: tl.constexpr,
-):  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """Takes pages first to last − 1 into the running softmax (weighted values, highest score, sum of weights).
 
     `keys` points at one head of page 0, and scores are in base 2. Unless MASKED, the pages precede every query.
@@ -83,6 +79,6 @@ def attend(
 
 
 @triton.jit
-def nothing_attended(ROWS: tl.constexpr, BLOCK_D: tl.constexpr):
+def nothing_attended(ROWS: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
     """The peak starts finite, so that a query which sees no key in some pages gets weight 0 and not NaN."""
     return tl.zeros([ROWS, BLOCK_D], tl.float32), tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)

@@ -76,18 +76,19 @@ def ssm_decode_twin(
 
 
 @triton.jit
-def _entry(values, j, index):
+def _entry(values: tl.tensor, j: tl.tensor, index: tl.tensor) -> tl.tensor:
     """Column `index` of values [heads, entries], or 0 if it has none."""
     return tl.sum(tl.where(j[None, :] == index, values, 0), 1, keep_dims=True)
 
 
 @triton.jit
 def _tail(
-    xbc, dt, A, D, dt_bias, tail_x, tail_b, tail_delta, partial, factors, table,
-    dt_stride, tail_stride, delta_stride, low, high,
+    xbc: tl.tensor, dt: tl.tensor, A: tl.tensor, D: tl.tensor, dt_bias: tl.tensor, tail_x: tl.tensor, tail_b: tl.tensor,
+    tail_delta: tl.tensor, partial: tl.tensor, factors: tl.tensor, table: tl.tensor, dt_stride: tl.tensor,
+    tail_stride: tl.tensor, delta_stride: tl.tensor, low: tl.tensor, high: tl.tensor,
     H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr, LENGTH: tl.constexpr,
     FOLD: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Appends to the tail, and leaves in partial [sequences, WIDTH, H·P + G·N] y without the checkpoint's term, and C.
 
     factors [sequences, WIDTH + 1 + FOLD, H] gets the checkpoint's decay up to each new token and then, for a fold,
@@ -118,7 +119,9 @@ def _tail(
     chain(PDL)
     if tokens == 0:
         return
-    new_x, new_b, c = (), (), ()
+    new_x: tl.tuple = ()
+    new_b: tl.tuple = ()
+    c: tl.tuple = ()
     for i in tl.static_range(WIDTH):
         inputs, real = xbc + (row + i) * row_width, i < tokens
         new_x += (tl.load(inputs + channel, mask=real & is_channel, other=0),)
@@ -153,10 +156,11 @@ def _tail(
 
 @triton.jit
 def _checkpoint(
-    states, tail_x, tail_b, partial, factors, out, table, state_stride, tail_stride,
+    states: tl.tensor, tail_x: tl.tensor, tail_b: tl.tensor, partial: tl.tensor, factors: tl.tensor, out: tl.tensor,
+    table: tl.tensor, state_stride: tl.tensor, tail_stride: tl.tensor,
     H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr, LENGTH: tl.constexpr,
     FOLD: tl.constexpr, BLOCK: tl.constexpr, PIECE: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Folds, and adds the checkpoint's term to y. A group's heads share C, so its channels are one flat run of rows."""
     size: tl.constexpr = H // G * P
     blocks: tl.constexpr = (size + BLOCK - 1) // BLOCK
@@ -174,7 +178,7 @@ def _checkpoint(
     # Compiled twice, so that the matrix units' layout, which a fold needs, costs the other steps nothing.
     for folds in tl.static_range(2):
         if (count > 0) == (folds == 1):
-            state = ()
+            state: tl.tuple = ()
             for k in tl.static_range(pieces):
                 mask = inside[:, None] & (k * PIECE + n < N) & (folded > 0)
                 state += (tl.load(cells + k * PIECE, mask=mask, other=0, eviction_policy="evict_first"),)

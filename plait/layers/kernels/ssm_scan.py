@@ -45,9 +45,10 @@ def ssm_scan_twin(space: StateSpace, xbc: Tensor, dt: Tensor, states: Tensor, ou
 
 @triton.jit(do_not_specialize=["sequences"])
 def _decays(
-    dt, A, dt_bias, decays, table, sequences, dt_stride, low, high,
+    dt: tl.tensor, A: tl.tensor, dt_bias: tl.tensor, decays: tl.tensor, table: tl.tensor, sequences: tl.tensor,
+    dt_stride: tl.tensor, low: tl.tensor, high: tl.tensor,
     H: tl.constexpr, CHUNK: tl.constexpr, BLOCK_H: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """decays[tile, head] = Δ and its running sum times A·log₂e over one chunk, taken off the scan's serial path."""
     tile = tl.program_id(0)
     s, chunk = find_tile(table, sequences, tile, ROW, CHUNK, 2)
@@ -68,10 +69,11 @@ def _decays(
 
 @triton.jit
 def _scan(
-    xbc, decays, D, states, out, table, slot_stride,
-    H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, CHUNK: tl.constexpr,
-    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+    xbc: tl.tensor, decays: tl.tensor, D: tl.tensor, states: tl.tensor, out: tl.tensor, table: tl.tensor,
+    slot_stride: tl.tensor,
+    H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, CHUNK: tl.constexpr, BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     blocks: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P
     width: tl.constexpr = H * P + 2 * G * N
     s, head = tl.program_id(1), tl.program_id(0) // blocks

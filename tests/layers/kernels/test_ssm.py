@@ -86,6 +86,11 @@ def test_scan_and_decode_match_the_recurrence(device, width, twin):
     check(random_space(4, 20, 24, 2, device), torch.float32, width, 1e-4, [{"twin": twin}], long=200 * twin)
 
 
+@pytest.mark.parametrize("twin", [False, True])
+def test_a_float16_checkpoint_stays_within_its_rounding(device, twin):
+    check(random_space(2, 16, 16, 1, device), torch.float32, 1, 2e-3, [{"twin": twin, "state_dtype": torch.float16}])
+
+
 @pytest.mark.slow
 def test_heads_split_among_programs_with_a_limited_step(device):
     space = random_space(2, 40, 16, 1, device, dt_limit=(0.01, 0.1))

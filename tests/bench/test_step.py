@@ -1,0 +1,48 @@
+import json
+
+import pytest
+
+from plait.bench import step
+from plait.bench.floor import Ceilings
+from plait.errors import PlaitError
+from plait.model.load import load_model
+from plait.options import EngineOptions
+from tests.support.checkpoints import write_checkpoint
+
+
+@pytest.fixture
+def options(tmp_path, monkeypatch):
+    monkeypatch.setattr(Ceilings, "measure", lambda device, dtype: Ceilings(1e9, 1e9))
+    monkeypatch.setattr(step, "PREFILL_SECONDS", 0.01)
+    monkeypatch.setattr(step.gc, "freeze", lambda: None)
+    return EngineOptions(str(write_checkpoint(tmp_path, "dense")), device="cpu", kv_cache_memory_bytes=4 << 20)
+
+
+# The dense checkpoint: two Mamba layers, two MLPs and one attention layer, 64 wide, in float32.
+LAYER_PARAMETERS = 2 * 64 * (96 + 160 + 4 + 96) + 2 * 2 * 64 * 96 + 64 * (8 + 4) * 32
+STATE, KV, HEAD = 2 * 4 * (96 * 16 + 3 * 160), 4 * 2 * 2 * 32, 4 * 384 * 64
+
+
+def test_floors_count_weights_state_and_attention(options):
+    model, ceilings = load_model(options), Ceilings(1e3, 1e3)
+    assert ceilings.decode_ms(model, 5, 100, 7) == pytest.approx(
+        4 * LAYER_PARAMETERS + HEAD + 7 + 5 * (STATE + 100 * KV)
+    )
+    assert ceilings.prefill_ms(model, 3, 50, 0) == pytest.approx(2 * 150 * (LAYER_PARAMETERS + 4 * 32 * 50))
+
+
+def test_json_has_a_row_for_each_step_at_the_context_asked_for(options, capsys):
+    step.run(options, "3", "2x70", 200, as_json=True, profile=False)
+    decode, prefill = json.loads(capsys.readouterr().out)
+    assert [list(decode), decode["name"], prefill["name"]] == [["name", "ms", "floor_ms"], "decode 3", "prefill 2x70"]
+    context = ((decode["floor_ms"] * 1e6 - 4 * LAYER_PARAMETERS - HEAD) / 3 - STATE) / KV
+    assert context == pytest.approx(200, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("decode", "prefill", "message"),
+    [("1;8", "", "--decode"), ("0", "", "--decode"), ("", "512", "--prefill"), ("200", "", "fit in the engine")],
+)
+def test_what_cannot_be_measured_is_refused(options, decode, prefill, message):
+    with pytest.raises(PlaitError, match=message):
+        step.run(options, decode, prefill, 200, as_json=False, profile=False)
