@@ -56,7 +56,8 @@ class EngineClient:
         self._poller.register(self._socket, zmq.POLLIN)
         try:
             places = [place] if place else Placement.all_local(options, f"{self._folder}/store")
-            address = self._bind_for_machines() if place else self._bind(f"ipc://{self._folder}/socket")
+            one_machine = places[0].local_ranks == options.ranks
+            address = self._bind(f"ipc://{self._folder}/socket") if one_machine else self._bind_for_machines()
             for each in places:
                 self._processes[each.rank] = _start(Launch(options, each, os.getpid(), address, self._folder))
         except BaseException:
@@ -95,12 +96,14 @@ class EngineClient:
 
     def _bind_for_machines(self) -> str:
         """The other machines know this one as MASTER_ADDR. Only a loopback address says which interface that is."""
-        host, interface = os.environ["MASTER_ADDR"].replace("localhost", "127.0.0.1"), "*"
+        host = os.environ["MASTER_ADDR"]
+        host, interface = "127.0.0.1" if host == "localhost" else host, "*"
         self._socket.ipv6 = ":" in host
         name = f"[{host}]" if ":" in host else host
-        with suppress(ValueError):
+        with suppress(ValueError):  # a host name
             interface = name if ipaddress.ip_address(host).is_loopback else interface
-        return f"tcp://{name}:{self._bind(f'tcp://{interface}:*').rpartition(':')[2]}"
+        port = self._bind(f"tcp://{interface}:*").rpartition(":")[2]
+        return f"tcp://{name}:{port}"
 
     def _reach(self, name: bytes, message: bytes) -> bool:
         try:

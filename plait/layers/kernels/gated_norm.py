@@ -35,12 +35,15 @@ def gated_norm_twin(
 
 
 @triton.jit
-def _gated(y, z, mask):
+def _gated(y: tl.tensor, z: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(y, mask=mask, other=0).to(tl.float32) * silu(tl.load(z, mask=mask, other=0).to(tl.float32))
 
 
 @triton.jit
-def _gated_squares(y, z, out, z_stride, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _gated_squares(
+    y: tl.tensor, z: tl.tensor, out: tl.tensor, z_stride: tl.tensor,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     row, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     chain(PDL)
     gated = _gated(y + row * SIZE + channel, z + row * z_stride + channel, channel < SIZE)
@@ -49,10 +52,11 @@ def _gated_squares(y, z, out, z_stride, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 
 @triton.jit
 def _gated_norm(
-    y, z, weight, out, squares, z_stride, eps,
+    y: tl.tensor, z: tl.tensor, weight: tl.tensor, out: tl.tensor, squares: tl.tensor, z_stride: tl.tensor,
+    eps: tl.tensor,
     FIRST: tl.constexpr, SHARERS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row, group = (tl.program_id(0) // GROUPS).to(tl.int64), tl.program_id(0) % GROUPS
     inside = tl.arange(0, BLOCK) < SIZE
     channel = group * SIZE + tl.arange(0, BLOCK)

@@ -45,16 +45,17 @@ class Mailboxes:
 
 
 @triton.jit
-def _slots(address, WIRE: tl.constexpr, FLAGS: tl.constexpr):
+def _slots(address: tl.tensor, WIRE: tl.constexpr, FLAGS: tl.constexpr) -> tl.tensor:
     return tl.multiple_of((address + 8 * FLAGS).to(tl.pointer_type(WIRE)), 16)
 
 
 @triton.jit(do_not_specialize=["rows", "patience"])
 def _reduce_norm(
-    parts, residual, weight, out, real_rows, addresses, rounds, lost, rows, patience, eps,
+    parts: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, real_rows: tl.tensor,
+    addresses: tl.tensor, rounds: tl.tensor, lost: tl.tensor, rows: tl.tensor, patience: tl.tensor, eps: tl.tensor,
     RANK: tl.constexpr, RANKS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr, WIRE: tl.constexpr,
     WIDTH: tl.constexpr, PARTS: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column, peer = tl.arange(0, BLOCK), tl.arange(0, LANES)
     inside, exists = column < WIDTH, peer < RANKS

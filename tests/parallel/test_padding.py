@@ -1,0 +1,95 @@
+"""Padded steps on one rank, replayed as a CUDA graph would be: from the tensors and integers of their capture."""
+
+import dataclasses
+from array import array
+from unittest import mock
+
+import pytest
+import torch
+
+from plait.errors import PlaitError
+from plait.layers.forward_batch import Sequences
+from plait.options import EngineOptions
+from plait.scheduler.builder import Demand, Shape
+from plait.scheduler.span import Span
+from plait.scheduler.worker import Worker
+from tests.support.checkpoints import write_checkpoint
+from tests.support.driver import Driver, random_tokens
+from tests.support.reference import reference_logits
+
+FOUR = Shape(4, 4, 0)
+
+
+class Four:
+    """Four prefilled sequences, in the first and last slots and the first and last pages among others."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.worker = worker = Worker(EngineOptions(str(folder), device="cpu", kv_cache_memory_bytes=1 << 20))
+        self.blocks, last = worker.runner.arena.blocks.fill_(0xFF), worker.limits.blocks - 1
+        self.slots = [0, last, 1, 2]
+        self.pages = [array("i", [block * worker.limits.pages_per_block]) for block in (3, 4, 5, last - 1)]
+        self.tokens, self.done = [random_tokens(20, seat) for seat in range(4)], [3, 14, 15, 9]
+        worker.history[:4, :20] = torch.tensor(self.tokens)
+        worker.forward([], [Span(s, self.done[s], 0, self.pages[s], self.slots[s]) for s in range(4)])
+        captured, worker.shapes = worker.builder.build([], [], FOUR), [FOUR]
+
+        def replay(batch, eager):
+            assert not eager
+            frozen = dataclasses.replace(captured, decodes=Sequences(captured.decodes.table[:]))  # twins cache by it
+            return worker.model.forward(frozen, worker.runner.arena.memory)
+
+        worker.runner.forward = replay
+
+    def decode(self, seats, demands=()):
+        spans = [Span(seat, 1, self.done[seat], self.pages[seat], self.slots[seat]) for seat in seats]
+        _, hidden = self.worker.forward(spans, [], demands=demands)
+        assert len(hidden) == 4 and not hidden[len(seats) :].any()
+        for row, seat in enumerate(seats):
+            self.worker.cursors[seat] += 1
+            self.done[seat] += 1
+            wanted = reference_logits(self.folder, self.tokens[seat][: self.done[seat]])[-1]
+            torch.testing.assert_close(self.worker.logits(hidden)[row].double(), wanted, atol=2e-4, rtol=0)
+
+    def blocks_changed_by(self, seats, demands=()):
+        before = self.blocks.clone()
+        self.decode(seats, demands)
+        return set((self.blocks != before).any(1).nonzero().flatten().tolist())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("padding"), "moe")
+
+
+def test_a_pad_row_writes_no_slot_and_no_page(folder):
+    four = Four(folder)
+    last = len(four.blocks) - 1
+    assert four.blocks_changed_by([1, 2, 3]) == {last, 1, 2, 4, 5, last - 1}
+    assert four.blocks_changed_by([0, 2, 3]) == {0, 1, 2, 3, 5, last - 1}
+    assert four.blocks_changed_by([], [Demand(Shape(0, 0, 0), False, False)]) == set()
+
+
+def test_a_replay_sees_nothing_of_the_step_before(folder):
+    four = Four(folder)
+    for seats in ([0, 1, 2, 3], [3, 0, 2], [1], [2, 3, 1, 0]):
+        four.decode(seats)
+
+
+def test_one_replica_that_cannot_replay_makes_all_run_eagerly(folder):
+    worker = Four(folder).worker
+    worker.runner.forward = mock.Mock()
+    worker.builder.build = mock.Mock()
+    for eager in (False, True):
+        worker.forward([], [], demands=[Demand(Shape(0, 0, 0), False, False), Demand(Shape(3, 3, 0), eager, True)])
+        assert worker.runner.forward.call_args.kwargs == {"eager": eager}
+
+
+def test_nan_from_a_wait_given_up_ends_the_engine_and_not_just_the_request(folder):
+    driver = Driver(folder)
+    model = driver.engine.worker.model
+    model.communicator.mailboxes = mock.Mock(lost=torch.ones(1))
+    with torch.inference_mode():
+        model.norm.weight.fill_(torch.nan)
+    with pytest.raises(PlaitError, match="waited in vain"):
+        driver.run([9, 10])
