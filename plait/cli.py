@@ -23,6 +23,7 @@ _ENGINE_HELP = {
     "device": "auto, cpu or cuda.",
     "dtype": "Of weights and activations: auto, bfloat16, float16 or float32.",
     "mamba_ssm_cache_dtype": "Of recurrent state: auto, float32 or float16.",
+    "quantization": "fp8 converts a plain checkpoint as it loads. Dummy weights also take w4a16 and nvfp4.",
     "max_model_len": "The most tokens in a request, prompt and output together.",
     "max_num_seqs": "The most sequences that run at once.",
     "max_num_batched_tokens": "The most tokens in one step.",

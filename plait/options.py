@@ -26,6 +26,7 @@ class EngineOptions:
     device: str = "auto"
     dtype: str = "auto"
     mamba_ssm_cache_dtype: str = "auto"
+    quantization: str | None = None
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
@@ -47,6 +48,7 @@ class EngineOptions:
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
+        self._require("quantization", self.quantization in (None, "fp8", "w4a16", "nvfp4"), "fp8, w4a16 or nvfp4")
         for name in _COUNTS:
             value = getattr(self, name)
             self._require(name, value is None or (isinstance(value, int) and value > 0), "a positive integer")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from plait.layers.packed import Matrix
 from plait.layers.ranks import Ranks
 from plait.layers.tuner import Tuner
 
@@ -68,3 +69,18 @@ class Loader(ABC):
 
         `shape` is the whole stored tensor's. With `keep`, only those ranges of `dim` are read, joined in order.
         """
+
+    def matrix(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        *,
+        keep: Sequence[range] | None = None,
+        dim: int = 0,
+        convert: bool = True,
+    ) -> Matrix:
+        """As `tensor`, for weights that may come quantised: by the checkpoint, or if `convert` by --quantization.
+
+        Of the inputs (`dim` 1), only one range can be kept.
+        """
+        return self.tensor(name, shape, keep=keep, dim=dim)

@@ -49,6 +49,7 @@ class Cost:
     kv_bytes: int = 0  # read for each token of a decoding sequence's context
     pair_flops: int = 0  # for each pair of a token and one before it
     expert_bytes: int = 0  # read for each expert that a step chooses
+    fp8_flops: int = 0  # the part of `flops` that a prefill does in FP8
 
     def __add__(self, other: Cost) -> Cost:
         return Cost(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

@@ -25,7 +25,9 @@ class MLP(Mixer):
         self.down = Linear.summand(loader, f"{name}.down_proj", (hidden, width), held, team, bias=bias)
 
     def forward(self, x: Tensor, batch: ForwardBatch, memory: Memory) -> PartialSum:
-        return self.down.partial(activate(self.up(x), gated=True) if self.gated else self.up(x, relu2=True))
+        if self.gated:
+            return self.down.partial(activate(self.up(x), gated=True))
+        return self.down.partial_after(self.up, x)
 
     def cost(self) -> Cost:
         return self.up.cost() + self.down.cost()

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch
+from plait.layers.kernels.fp8_matmul import suits_fp8
 from plait.layers.kernels.launch import uses_triton
-from plait.layers.kernels.moe import run_experts
+from plait.layers.kernels.packed_moe import run_packed_experts
 from plait.layers.kernels.route import Router, route, split_weight
 from plait.layers.kernels.sum_parts import sum_parts
 from plait.layers.linear import Linear
 from plait.layers.loader import Dummy, Loader
 from plait.layers.mixer import Cost, Memory, Mixer, PartialSum, ScatterMode
+from plait.layers.packed import Matrix, join
 
 
 class MoE(Mixer):
@@ -68,12 +70,12 @@ class MoE(Mixer):
         blank = x.new_empty if routes.ranks == 1 else x.new_zeros  # nothing is written for another rank's expert
         if self.latent is None:
             parts = blank(1 + routes.top_k, *x.shape)
-            run_experts(x, self.up, self.down, routes, parts[1:], self.tuner)
+            run_packed_experts(x, self.up, self.down, routes, parts[1:], self.tuner)
         else:
             narrow, widen = self.latent
             inner = narrow(x)
             routed = blank(routes.top_k, *inner.shape)
-            run_experts(inner, self.up, self.down, routes, routed, self.tuner)
+            run_packed_experts(inner, self.up, self.down, routes, routed, self.tuner)
             parts = x.new_empty(2, *x.shape)
             widen(sum_parts(routed), out=parts[1])
         self.shared_down(self.shared_up(x, relu2=True), out=parts[0])
@@ -85,23 +87,21 @@ class MoE(Mixer):
 
     def cost(self) -> Cost:
         _, experts, hidden = self.router.terms.shape
+        routed = [(2 * self.router.top_k * each[0].numel(), each) for each in (self.up, self.down)]
         cost = Cost(
             weight_bytes=4 * experts * hidden,
-            flops=2 * experts * hidden + 2 * self.router.top_k * (self.up[0].numel() + self.down[0].numel()),
+            flops=2 * experts * hidden + sum(flops for flops, _ in routed),
+            fp8_flops=sum(flops for flops, each in routed if suits_fp8(each, self.tuner)),
             expert_bytes=self.up[0].nbytes + self.down[0].nbytes,
         )
         return sum((linear.cost() for linear in (self.shared_up, self.shared_down, *(self.latent or ()))), cost)
 
 
-def _load_experts(loader: Loader, name: str, projection: str, shape: tuple[int, int, int], held: range) -> Tensor:
+def _load_experts(loader: Loader, name: str, projection: str, shape: tuple[int, int, int], held: range) -> Matrix:
     """One projection of the `held` experts, whether the checkpoint stacks them or stores each by itself."""
     names = [f"{name}.{expert}.{projection}.weight" for expert in range(shape[0])]
     if not any(map(loader.has, names)):
-        return loader.tensor(f"{name}.{projection}", shape, keep=[held])
-    stacked = torch.empty(len(held), *shape[1:], dtype=loader.runtime.dtype, device=loader.runtime.device)
-    for expert, expert_name in enumerate(names):
-        if expert in held:
-            stacked[expert - held.start].copy_(loader.tensor(expert_name, shape[1:]))
-        else:
-            loader.tensor(expert_name, shape[1:], keep=[])  # checked, but not read
-    return stacked
+        return loader.matrix(f"{name}.{projection}", shape, keep=[held])
+    # The others are checked, but not read.
+    each = [loader.matrix(name, shape[1:], keep=None if expert in held else []) for expert, name in enumerate(names)]
+    return join([each[expert][None] for expert in held], loader.runtime.dtype)

@@ -19,6 +19,7 @@ from plait.layers.tuner import Tuner
 from plait.model.config import Config
 from plait.model.loaders import DummyLoader, SafetensorsLoader, Survey
 from plait.model.model import Model
+from plait.model.packed_loader import choose_quantisation, without_activation_scales
 from plait.model.registry import Family, family_of
 from plait.model.source import ModelSource
 from plait.model.weights import list_weights, some
@@ -40,33 +41,38 @@ def load_model(options: EngineOptions, ranks: Ranks | None = None) -> Model:
 
     # The config alone gives the size, so a model that cannot fit is not even downloaded.
     survey = Survey(runtime)
+    quantising = choose_quantisation(options, source.quantisation, runtime.device)
     try:
-        family.build(config, survey)
+        family.build(config, quantising(survey, None))
     except SplitError as error:
         raise SplitError(f"{error}; {_sizes_that_work(family, config, runtime)}") from None
-    _check_fit(survey.bytes, runtime, options)
+    if source.quantisation is None or options.load_format == "dummy":  # else only its tensors tell
+        _check_fit(survey.bytes + survey.growth, runtime, options)
 
     stored = None
     if options.load_format != "dummy":
         stored, skipped = list_weights(source.weight_files(), family.rename)
+        if source.quantisation is not None:
+            stored = without_activation_scales(stored)
         survey = Survey(runtime, stored)
-        family.build(config, survey)
+        family.build(config, quantising(survey, stored))
         if faults := survey.faults():
             raise PlaitError(f"the tensors of {options.model} do not match its config; {'; '.join(faults)}")
+        _check_fit(survey.bytes + survey.growth, runtime, options)
         if skipped:
             logger.info("Skipping %d tensors that serving does not use: %s", len(skipped), some(skipped, 2))
 
     started = time.monotonic()
     with _progress(survey.bytes, logger.isEnabledFor(logging.INFO) or options.ranks == 1) as advance:
         loader = DummyLoader(runtime, advance) if stored is None else SafetensorsLoader(runtime, stored, advance)
-        model = family.build(config, loader)
+        model = family.build(config, quantising(loader, stored))
     if runtime.device.type == "cuda":
         torch.cuda.empty_cache()  # layers join and stack their tensors, and the pool is sized by what is left
     logger.info(
         "Loaded %s %sparameters (%.2f GiB, %s) on %s in %.1f s",
         f"{survey.parameters:,}",
         "random " if stored is None else "",
-        survey.bytes / _GIB,
+        (survey.bytes + survey.growth) / _GIB,
         _dtype_name(runtime.dtype),
         runtime.device,
         time.monotonic() - started,

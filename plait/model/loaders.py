@@ -17,6 +17,7 @@ from plait.layers.loader import Dummy, Loader, Runtime
 from plait.model.weights import Stored, some
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
+_CODES = {torch.float8_e4m3fn: ("F8_E4M3",), torch.uint8: ("U8",), torch.int32: ("I32",)}  # never converted
 _SHORTEST_CENTRED_ROW = 16  # shorter rows are convolution taps
 
 
@@ -29,6 +30,8 @@ def _kept_shape(shape: tuple[int, ...], keep: Sequence[range] | None, dim: int) 
 
 def _copy_kept(whole: Any, out: Tensor, keep: Sequence[range] | None, dim: int) -> Tensor:
     """Fills `out` from `whole`, a tensor or a safetensors slice, touching only the kept ranges."""
+    if not out.ndim:
+        return out.copy_(whole[...])
     dim %= out.ndim
     filled = 0
     for part in [range(out.shape[dim])] if keep is None else keep:
@@ -46,8 +49,10 @@ class Survey(Loader):
         super().__init__(dataclasses.replace(runtime, device=torch.device("meta")))
         self.parameters = 0
         self.bytes = 0
+        self.growth = 0  # of `bytes`, once matrices have been quantised or dequantised
         self._stored = stored
         self._asked: dict[str, tuple[int, ...]] = {}
+        self._dtypes: dict[str, tuple[str, ...]] = {}
 
     def has(self, name: str) -> bool:
         return self._stored is not None and name in self._stored
@@ -63,7 +68,7 @@ class Survey(Loader):
         dim: int = 0,
     ) -> Tensor:
         tensor = torch.empty(_kept_shape(shape, keep, dim), dtype=dtype or self.runtime.dtype, device="meta")
-        self._asked[name] = tuple(shape)
+        self._asked[name], self._dtypes[name] = tuple(shape), _CODES.get(tensor.dtype, _FLOATS)
         self.parameters += tensor.numel()
         self.bytes += tensor.nbytes
         return tensor
@@ -72,8 +77,9 @@ class Survey(Loader):
         """Every way in which the stored tensors differ from those that were asked for."""
         assert self._stored is not None
         found = [(self._stored[name], shape) for name, shape in self._asked.items() if name in self._stored]
+        mistyped = [s for name, s in self._stored.items() if s.dtype not in self._dtypes.get(name, (s.dtype,))]
         kinds = {
-            "quantised or not floating point": [f"{s.name} ({s.dtype})" for s, _ in found if s.dtype not in _FLOATS],
+            "of the wrong type": [f"{s.name} ({s.dtype})" for s in mistyped],
             "missing": [name for name in self._asked if name not in self._stored],
             "unexpected": [stored.name for name, stored in self._stored.items() if name not in self._asked],
             "misshapen": [f"{s.name} is {list(s.shape)}, not {list(shape)}" for s, shape in found if s.shape != shape],

@@ -11,7 +11,7 @@ from plait.layers.forward_batch import ForwardBatch
 from plait.layers.linear import Linear
 from plait.layers.loader import Dummy, Loader
 from plait.layers.mixer import Memory, Mixer, PartialSum, ScatterMode
-from plait.layers.vocabulary import join_logits, load_share, look_up
+from plait.layers.vocabulary import join_logits, load_head, load_share, look_up
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Model:
         self.runtime, self.vocab_size, self.blocks, self.norm = loader.runtime, vocab_size, blocks, norm
         self.hidden, self.communicator = hidden, LayerCommunicator(self.runtime)
         self.embedding = load_share(loader, embedding, vocab_size, hidden, Dummy.EMBEDDING if head else Dummy.MATRIX)
-        weight = load_share(loader, head, vocab_size, hidden, Dummy.MATRIX) if head else self.embedding
+        weight = load_head(loader, head, vocab_size, hidden) if head else self.embedding
         self.head = Linear(weight, None, self.runtime)
 
     def forward(self, batch: ForwardBatch, memory: Sequence[Memory]) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 from plait.errors import PlaitError
 from plait.model import hub
 from plait.model.config import Config, read_json
+from plait.model.quantisation import Quantisation
 from plait.model.registry import family_module
 from plait.options import EngineOptions
 
@@ -37,6 +38,7 @@ class ModelSource:
     hidden_size: int
     max_position_embeddings: int
     eos_token_ids: tuple[int, ...]
+    quantisation: Quantisation | None = None
 
     @classmethod
     def open(cls, options: EngineOptions) -> ModelSource:
@@ -47,7 +49,7 @@ class ModelSource:
             raise PlaitError(f"{options.model} has no config.json")
         config = Config(read_json(folder / "config.json" if folder else path))
         family_module(config)
-        _refuse_quantised(config, _optional_json(folder, "hf_quant_config.json"))
+        quantisation = Quantisation.read(config, _optional_json(folder, "hf_quant_config.json"))
         generation_config = _optional_json(folder, "generation_config.json")
         vocab_size = config.size("vocab_size")
         eos = _eos_ids(config) + _eos_ids(Config(generation_config, "generation_config.json's "))
@@ -60,6 +62,7 @@ class ModelSource:
             hidden_size=config.size("hidden_size"),
             max_position_embeddings=config.size("max_position_embeddings"),
             eos_token_ids=tuple(sorted({token for token in eos if 0 <= token < vocab_size})),
+            quantisation=quantisation,
         )
 
     def weight_files(self) -> list[Path]:
@@ -102,16 +105,6 @@ def _locate(options: EngineOptions) -> tuple[Path, str | None]:
 
 def _optional_json(folder: Path | None, name: str) -> dict[str, Any]:
     return read_json(folder / name) if folder is not None and (folder / name).exists() else {}
-
-
-def _refuse_quantised(config: Config, modelopt: dict[str, Any]) -> None:
-    for origin, settings in (
-        ("quantization_config", config.section("quantization_config").values),
-        ("hf_quant_config.json", Config(modelopt).section("quantization").values),
-    ):
-        if settings:
-            method = settings.get("quant_algo") or settings.get("quant_method") or "an unnamed method"
-            raise PlaitError(f"the checkpoint is quantised ({method}, in {origin}); plait loads only unquantised ones")
 
 
 def _eos_ids(config: Config) -> list[int]:

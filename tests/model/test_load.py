@@ -100,7 +100,7 @@ def test_tied_embeddings_are_held_once(tmp_path):
         ({"backbone.layers.1.mixer.experts.0.up_proj.weight": None}, r"missing: \S+experts.0.up_proj.weight$"),
         ({"backbone.extra": torch.ones(1)}, "unexpected: backbone.extra$"),
         ({NORM: torch.ones(65)}, rf"misshapen: {NORM} is \[65\], not \[64\]$"),
-        ({NORM: torch.ones(64).to(torch.float8_e4m3fn)}, rf"quantised or not floating point: {NORM} \(F8_E4M3\)$"),
+        ({NORM: torch.ones(64).to(torch.float8_e4m3fn)}, rf"of the wrong type: {NORM} \(F8_E4M3\)$"),
         ({"model.layers.1.norm.weight": torch.ones(64)}, f"stored twice: as {NORM}"),
         ({NORM: None, "extra": torch.ones(1)}, f"missing: {NORM}; unexpected: extra$"),
     ],

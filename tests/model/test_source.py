@@ -69,9 +69,9 @@ def test_a_bad_value_is_named(tmp_path, changes, message):
         open_source(with_config(tmp_path, **changes))
 
 
-def test_modelopt_settings_beside_the_config_are_refused(tmp_path):
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(PlaitError, match=r"NVFP4, in hf_quant_config\.json"):
+def test_unknown_modelopt_settings_beside_the_config_are_refused(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with pytest.raises(PlaitError, match=r"W4A8_AWQ, in hf_quant_config\.json"):
         open_source(with_config(tmp_path))
 
 

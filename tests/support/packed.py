@@ -1,0 +1,75 @@
+"""Random quantised matrices, and their values worked out apart from the code under test."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from plait.layers.loader import Runtime
+from plait.layers.packed import E4M3, Format, Packed
+from plait.model.config import Config
+from plait.model.loaders import SafetensorsLoader
+from plait.model.packed_loader import PackedLoader
+from plait.model.registry import family_of
+from plait.model.source import ModelSource
+from plait.model.weights import list_weights
+from plait.options import EngineOptions
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "quantised"
+KINDS = ("fp8", "fp8-block", "w4a16", "w4a16-asym", "nvfp4")
+
+
+def random_packed(kind, *shape, device="cpu", group=32, seed=0):
+    """A `Packed` that uses every code, and its float64 values, whose rows have a norm of about 1."""
+    generator = torch.Generator(device).manual_seed(seed)
+    *lines, columns = shape
+    group = 16 if kind == "nvfp4" else group
+
+    def uniform(size, low, high):
+        return torch.empty(*lines, size, device=device).uniform_(low, high, generator=generator)
+
+    def spread(values):
+        return values.float().double().repeat_interleave(group, -1)
+
+    if kind.startswith("fp8"):
+        codes = (uniform(columns, -1, 1) ** 5 * 448).to(E4M3)
+        scales = uniform(columns // group if kind == "fp8-block" else 1, 0.5, 1.5) / 135 / columns**0.5
+        if kind == "fp8":
+            return Packed(Format.FP8, codes, row_scales=scales), codes.float().double() * scales
+        return Packed(Format.FP8, codes, scales, group=group), codes.float().double() * spread(scales)
+    codes = uniform(columns, 0, 16).long().clamp(max=15)
+    words = (codes.unflatten(-1, (-1, 8)) * 16 ** torch.arange(8, device=device)).sum(-1).to(torch.int32)
+    if kind == "nvfp4":
+        scales, row_scales = uniform(columns // 16, 0, 448).to(E4M3), uniform(1, 0.5, 1.5) / 750 / columns**0.5
+        exponent, half = codes % 8 // 2, (codes % 2).double() / 2
+        values = torch.where(exponent == 0, half, (1 + half) * 2.0 ** (exponent - 1)) * (1 - codes // 8 * 2)
+        return Packed(Format.NVFP4, words, scales, None, row_scales, 16), values * spread(scales) * row_scales
+    scales = (uniform(columns // group, -1, 1) / 3 / columns**0.5).half()  # AutoRound's scales have signs
+    zeros = uniform(columns // group, 0, 16).to(torch.uint8) if kind == "w4a16-asym" else None
+    values = (codes - (8 if zeros is None else spread(zeros))) * spread(scales)
+    return Packed(Format.W4A16, words, scales, zeros, group=group), values
+
+
+def dequantised_copy(folder, target):
+    """The same model as a plain float32 checkpoint, which the float64 reference can read."""
+    source, cpu, tensors = ModelSource.open(EngineOptions(str(folder))), torch.device("cpu"), {}
+    config = Config(source.config)
+    stored = list_weights(source.weight_files(), family_of(config).rename).tensors
+
+    class Recorder(PackedLoader):
+        def tensor(self, name, shape, **options):
+            tensors[name] = super().tensor(name, shape)
+            return super().tensor(name, shape, **options)
+
+        def matrix(self, name, shape, **options):
+            whole = super().matrix(name, shape)
+            tensors[name] = whole.dequantise(torch.float32) if isinstance(whole, Packed) else whole
+            return super().matrix(name, shape, **options)
+
+    inner = SafetensorsLoader(Runtime(cpu, torch.float32, 64), stored)
+    family_of(config).build(config, Recorder(inner, cpu, None, stored, source.quantisation))
+    save_file(tensors, target / "model.safetensors")
+    plain = {key: value for key, value in source.config.items() if key != "quantization_config"}
+    (target / "config.json").write_text(json.dumps(plain))
+    return target
