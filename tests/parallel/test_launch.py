@@ -111,6 +111,17 @@ def test_a_stopped_rank_is_noticed_under_dp_attention(models):
         assert server.process.wait() == 1
 
 
+def test_sigterm_to_every_process_lets_a_request_finish(models):
+    body = {"prompt": "a", "max_tokens": 40, "ignore_eos": True}
+    with serving(models["dense"].folder, *FLAGS, "--tensor-parallel-size", 2) as server, ThreadPoolExecutor(1) as pool:
+        ranks, reply = ranks_of(server.process.pid), pool.submit(server.ok, "/v1/completions", body)
+        wait_until(lambda: server.metric("generation_tokens_total"), "it is decoding")
+        for pid in (*ranks, server.process.pid):
+            os.kill(pid, signal.SIGTERM)
+        assert reply.result()["usage"]["completion_tokens"] == 40
+        assert server.process.wait(60) == 0 and all(map(has_ended, ranks)) and "Traceback" not in server.log()
+
+
 @contextmanager
 def two_nodes(folder, logs, *flags):
     """Each node is a torchrun of one process. The server has their `agents`."""

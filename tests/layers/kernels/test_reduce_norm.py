@@ -65,6 +65,17 @@ def test_every_pair_of_mixers_has_one_fused_reduction_between_them(tmp_path):
     assert on_ranks(layout(2), forward, tmp_path) == [({"fused": 18}, [18, 18, 18, 18, 0])] * 2
 
 
+def test_a_rank_that_is_a_round_ahead_overwrites_nothing_unread():
+    boxes = [torch.zeros(Mailboxes.size(2, 64, torch.float32), dtype=torch.uint8) for _ in range(2)]
+    slow, fast = (Mailboxes(boxes, rank, torch.float32) for rank in range(2))
+    cases = [Reduction.random(2, 1, 64, seed) for seed in range(2)]
+    boxes[1][:8].view(torch.int64).fill_(2)  # the slow rank's flag, so that the fast one runs on
+    for case in cases:
+        reduce_norm(*case.arguments(1, "cpu"), fast)
+    for case in cases:
+        case.check(*reduce_norm(*case.arguments(0, "cpu"), slow), torch.float32)
+
+
 def test_a_wait_is_bounded_and_nothing_stale_is_returned():
     boxes = [torch.zeros(Mailboxes.size(2, 64, torch.float32), dtype=torch.uint8) for _ in range(2)]
     mailboxes, case = Mailboxes(boxes, 0, torch.float32), Reduction.random(2, 2, 64, 0)
