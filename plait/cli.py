@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Callable
 from inspect import Parameter, Signature, signature
+from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 import typer
@@ -115,6 +116,29 @@ def step(
     from plait.bench.step import run
 
     run(options, decode, prefill, context, as_json, profile)
+
+
+@app.command()
+def quantize(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder, not yet quantised.")],
+    scheme: Annotated[str, Option(help="W4A16 or FP8.")],
+    calibration: Annotated[Path, Option(help="Plain text, or JSONL with text, messages or input_ids.")],
+    output: Annotated[Path, Option(help="The folder to make.")],
+    revision: Annotated[str | None, Option(help=_ENGINE_HELP["revision"])] = None,
+    group_size: Annotated[int, Option(help="The weights that share a scale in W4A16: 32, 64 or 128.")] = 128,
+    iterations: Annotated[int, Option(min=0, help="Tuning steps for each block; 0 rounds to nearest.")] = 200,
+    samples: Annotated[int, Option(min=1, help="The most samples to tune on.")] = 128,
+    sequence_length: Annotated[int, Option(min=2, help="The most tokens in a sample.")] = 2048,
+    batch_size: Annotated[int, Option(min=1, help="Samples in each rank's tuning step.")] = 8,
+    gpus_per_group: Annotated[int, Option(help="Under torchrun, the GPUs of each process.")] = 1,
+) -> None:
+    """Make a quantised checkpoint with AutoRound."""
+    from plait.quantize.recipe import Recipe
+
+    recipe = Recipe(scheme.upper(), group_size, iterations, samples, sequence_length, batch_size)
+    from plait.quantize.command import run
+
+    run(model, revision, recipe, calibration.expanduser(), output, gpus_per_group)
 
 
 def main() -> None:

@@ -28,10 +28,7 @@ class Placement(NamedTuple):
     @classmethod
     def from_torchrun(cls, options: EngineOptions) -> Placement | None:
         """This process's place, if torchrun started it as one of several."""
-        names = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-        if "MASTER_ADDR" not in os.environ or not all(os.environ.get(name, "").isdecimal() for name in names):
-            return None
-        world, rank, local_rank, local_ranks = (int(os.environ[name]) for name in names)
+        place, world = cls.launched() or (None, 1)
         if world == 1:
             return None
         if world != options.ranks:
@@ -39,7 +36,25 @@ class Placement(NamedTuple):
                 f"torchrun started {world} processes, but --tensor-parallel-size {options.tensor_parallel_size} and "
                 f"--data-parallel-size {options.data_parallel_size} need {options.ranks}"
             )
-        return cls(rank, local_rank, local_ranks, None)
+        return place
+
+    @classmethod
+    def launched(cls) -> tuple[Placement, int] | None:
+        """This process's place and the number of processes, if torchrun started it."""
+        names = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        if "MASTER_ADDR" not in os.environ or not all(os.environ.get(name, "").isdecimal() for name in names):
+            return None
+        world, rank, local_rank, local_ranks = (int(os.environ[name]) for name in names)
+        return cls(rank, local_rank, local_ranks, None), world
+
+    def gpus(self, each: int, visible: int, advice: str) -> range:
+        """This rank's GPUs. If the machine's last rank would have too few, all its ranks refuse."""
+        if self.local_ranks * each > visible:
+            need = "a GPU" if each == 1 else f"{each} GPUs"
+            raise PlaitError(
+                f"{self.local_ranks} ranks on this machine need {need} each, but torch finds {visible}: {advice}"
+            )
+        return range(self.local_rank * each, (self.local_rank + 1) * each)
 
 
 def shares_gpu() -> bool:

@@ -68,10 +68,6 @@ def _take_device(place: Placement, on_gpu: bool) -> None:
             torch.set_num_threads(max(torch.get_num_threads() // place.local_ranks, 1))
     elif shares_gpu():
         os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-    elif place.local_ranks > torch.cuda.device_count():
-        raise PlaitError(
-            f"{place.local_ranks} ranks on this machine need a GPU each, but torch finds {torch.cuda.device_count()}: "
-            "lower --tensor-parallel-size or --data-parallel-size, or span more machines with torchrun"
-        )
     else:
-        torch.cuda.set_device(place.local_rank)
+        advice = "lower --tensor-parallel-size or --data-parallel-size, or span more machines with torchrun"
+        torch.cuda.set_device(place.gpus(1, torch.cuda.device_count(), advice)[0])

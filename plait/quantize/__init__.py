@@ -1,0 +1,1 @@
+"""`plait quantize`: makes a quantised checkpoint with the auto-round library."""

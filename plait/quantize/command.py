@@ -1,0 +1,115 @@
+"""`plait quantize` from end to end. Whatever can be refused is refused before the tuning starts."""
+
+from __future__ import annotations
+
+import gc
+import importlib.util
+import logging
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from plait.errors import PlaitError
+from plait.model.source import ModelSource
+from plait.model.weights import list_weights
+from plait.options import EngineOptions
+from plait.quantize.calibration import read_samples
+from plait.quantize.group import Member
+from plait.quantize.perplexity import perplexity
+from plait.quantize.recipe import LEAST_GROUP, Recipe
+from plait.server.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_COPIED = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
+    "generation_config.json",
+)  # fmt: skip
+
+
+def run(model: str, revision: str | None, recipe: Recipe, calibration: Path, output: Path, gpus_per_group: int) -> None:
+    member = Member.find(gpus_per_group)
+    source = ModelSource.open(EngineOptions(model, revision))
+    assert source.folder is not None
+    if source.quantisation is not None:
+        raise PlaitError(f"{model} is already quantised, by {source.quantisation.producer}: start from its original")
+    length = min(recipe.sequence_length, source.max_position_embeddings - 1)
+    tokenizer = Tokenizer.load(source.folder)
+    samples = read_samples(calibration, tokenizer, source.vocab_size, count=recipe.samples, length=length)
+    if len(samples.tuning) < member.size:
+        raise PlaitError(f"{member.size} ranks cannot share {len(samples.tuning)} calibration samples")
+
+    with staged(output) if member.rank == 0 else nullcontext() as folder:
+        if absent := [name for name in ("auto_round", "compressed_tensors") if not importlib.util.find_spec(name)]:
+            raise PlaitError(f"plait quantize needs {' and '.join(absent)}: pip install 'plait[quantize]'")
+        list_weights(source.weight_files(), lambda name: name)  # downloads them, and names a damaged one
+        from plait.quantize.rounding import tune
+
+        gc.freeze()  # AutoRound collects garbage several times a block, and would walk all these imports
+        logger.info("Tuning on %d samples, %d tokens in all", len(samples.tuning), sum(map(len, samples.tuning)))
+        with member.joined():
+            save = tune(source.folder, samples.tuning, recipe, member)
+        if folder is None:
+            return
+        save(folder)
+        del save  # and with it the model
+        for name in _COPIED:  # the originals, since the tuning changed the tokenizer's pad
+            (folder / name).unlink(missing_ok=True)
+            if (source.folder / name).exists():
+                shutil.copyfile(source.folder / name, folder / name)
+
+    print(f"Wrote {output}")
+    for name, reason in left_unquantised(output, recipe):
+        print(f"Not quantised: {name} ({reason})")
+    before, after = (perplexity(checkpoint, samples.held_out) for checkpoint in (source.folder, output))
+    tokens = sum(len(sample) - 1 for sample in samples.held_out)
+    print(f"Held-out perplexity over {tokens:,} tokens: {before:.4f} before, {after:.4f} after")
+
+
+@contextmanager
+def staged(output: Path) -> Iterator[Path]:
+    """A hidden folder beside `output`, which takes its name if all goes well and is removed if not."""
+    output = output.expanduser().resolve()
+    try:
+        if output.exists() and (not output.is_dir() or any(output.iterdir())):
+            raise PlaitError(f"--output {output} already exists: remove it, or choose another")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent)
+    except OSError as error:
+        raise PlaitError(f"cannot write {output}: {error.strerror}") from None
+    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        (folder := Path(scratch.name) / output.name).mkdir()  # with the usual permissions, unlike its parent
+        yield folder
+        try:
+            folder.replace(output)
+        except OSError as error:
+            kept = folder.replace(f"{scratch.name}.complete")
+            raise PlaitError(f"cannot write {output}: {error.strerror}; the result is in {kept}") from None
+    finally:
+        scratch.cleanup()
+        signal.signal(signal.SIGTERM, earlier)
+
+
+def left_unquantised(output: Path, recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Read from the files, so that nothing the library skipped can go unsaid."""
+    stored = list_weights(sorted(output.expanduser().glob("*.safetensors")), lambda name: name).tensors
+    for name, tensor in sorted(stored.items()):
+        module = name.removesuffix(".weight")
+        is_matrix = len(tensor.shape) == 2 if module != name else len(tensor.shape) == 3  # or a stack of experts
+        if not is_matrix or f"{module}.weight_scale" in stored:
+            continue
+        if "embed" in module:
+            yield module, "an embedding is looked up, not multiplied"
+        elif module.endswith("lm_head"):
+            yield module, "the head's errors would go straight to the logits"
+        elif module.endswith(".gate"):
+            yield module, "a router's errors would change the choice of experts"
+        elif recipe.scheme == "W4A16" and not recipe.group_for(tensor.shape[-1]):
+            yield module, f"its {tensor.shape[-1]} inputs are not a multiple of {LEAST_GROUP}"
+        else:
+            yield module, "auto-round does not treat it as a linear layer of a block"
