@@ -39,7 +39,7 @@ class DecodeConfig(NamedTuple):
     registers: int
 
 
-TAIL_CANDIDATES = (TailConfig(4, 1), TailConfig(2, 1))
+TAIL_CANDIDATES = (TailConfig(2, 1), TailConfig(4, 1), TailConfig(1, 1), TailConfig(4, 4))
 CANDIDATES = (DecodeConfig(64, 4, 128), DecodeConfig(64, 4, 168))
 
 PIECE = 32  # columns of the checkpoint in one load: a warp then spans four rows, and sums them with few shuffles
@@ -78,7 +78,13 @@ def ssm_decode_twin(
 @triton.jit
 def _entry(values: tl.tensor, j: tl.tensor, index: tl.tensor) -> tl.tensor:
     """Column `index` of values [heads, entries], or 0 if it has none."""
-    return tl.sum(tl.where(j[None, :] == index, values, 0), 1, keep_dims=True)
+    return tl.sum(tl.where(j == index, values, 0), 1, keep_dims=True)
+
+
+@triton.jit
+def _shares(upto: tl.tensor, sums: tl.tensor, delta: tl.tensor) -> tl.tensor:
+    """Each entry's weight in the state, where the running sum has reached `upto`."""
+    return tl.exp(tl.minimum(upto - sums, 0)) * delta
 
 
 @triton.jit
@@ -87,7 +93,8 @@ def _tail(
     tail_delta: tl.tensor, partial: tl.tensor, factors: tl.tensor, table: tl.tensor, dt_stride: tl.tensor,
     tail_stride: tl.tensor, delta_stride: tl.tensor, low: tl.tensor, high: tl.tensor,
     H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr, LENGTH: tl.constexpr,
-    FOLD: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+    FOLD: tl.constexpr, BLOCK_W: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Appends to the tail, and leaves in partial [sequences, WIDTH, H·P + G·N] y without the checkpoint's term, and C.
 
@@ -96,7 +103,8 @@ def _tail(
     """
     blocks: tl.constexpr = (H // G + BLOCK_H - 1) // BLOCK_H
     row_width: tl.constexpr = H * P + 2 * G * N
-    s, group, block = tl.program_id(1).to(tl.int64), tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    group, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    i, s = tl.program_id(1), tl.program_id(2).to(tl.int64)  # a program serves new token i of sequence s
     record = table + s * RECORD
     row, slot = tl.load(record + ROW).to(tl.int64), tl.load(record + SLOT).to(tl.int64)
     tokens, cached, folded = tl.load(record + TOKENS), tl.load(record + CACHED), tl.load(record + FOLDED)
@@ -110,48 +118,48 @@ def _tail(
     tail_b += slot * tail_stride + group * N + n
     tail_delta += slot * delta_stride + head
 
-    # The run from the checkpoint on: first what earlier steps left, and from entry `first` on, this step's tokens.
+    # The run from the checkpoint on is what earlier steps left in the tail, and then this step's tokens up to i.
+    # Scalars are [heads, entries], and an entry that is not part of the run has the index LENGTH.
     first = cached - folded
     ring, old = (folded + j) % LENGTH, j < first
-    x = tl.load(tail_x[:, None] + ring[None, :, None] * (H * P), mask=old[None, :, None] & is_channel[:, None], other=0)
-    b = tl.load(tail_b + ring[:, None] * (G * N), mask=old[:, None] & (n < N), other=0)
-    delta = tl.load(tail_delta + ring[None, :] * H, mask=old[None, :] & is_head, other=0)  # [heads, entries]
+    old_x = tl.load(tail_x[:, None] + ring[None, :, None] * (H * P), old[None, :, None] & is_channel[:, None], 0)
+    old_b = tl.load(tail_b + ring[:, None] * (G * N), mask=old[:, None] & (n < N), other=0)
+    old_delta = tl.load(tail_delta + ring[None, :] * H, mask=old[None, :] & is_head, other=0)
     chain(PDL)
-    if tokens == 0:
+    if i >= tokens:
         return
-    new_x: tl.tuple = ()
-    new_b: tl.tuple = ()
-    c: tl.tuple = ()
-    for i in tl.static_range(WIDTH):
-        inputs, real = xbc + (row + i) * row_width, i < tokens
-        new_x += (tl.load(inputs + channel, mask=real & is_channel, other=0),)
-        new_b += (tl.load(inputs + H * P + group * N + n, mask=real & (n < N), other=0),)
-        c += (tl.load(inputs + H * P + (G + group) * N + n, mask=real & (n < N), other=0).to(tl.float32),)
-        raw = tl.load(dt + (row + i) * dt_stride + head, mask=real & is_head, other=0).to(tl.float32)
-        new_delta, entry = step_size(raw + bias, low, high), (cached + i) % LENGTH
-        tl.store(tail_x + entry * (H * P), new_x[i], mask=real & is_channel)
-        tl.store(tail_b + entry * (G * N), new_b[i], mask=real & (n < N) & (block == 0))
-        tl.store(tail_delta + entry * H, new_delta, mask=real & is_head)
-        delta = tl.where(j[None, :] == first + i, new_delta, delta)
-    sums = tl.cumsum(delta, 1) * rate
-    factors += s * (WIDTH + 1 + FOLD) * H + head
-    count = (cached + 1) // FOLD * FOLD - folded  # the entries to fold, which the outputs then get from the checkpoint
-    last = _entry(sums, j, count - 1)
+    k = tl.arange(0, BLOCK_W)
+    inputs, new = xbc + (row + k) * row_width, k <= i
+    new_x = tl.load(inputs[None, :, None] + channel[:, None], mask=new[None, :, None] & is_channel[:, None], other=0)
+    new_b = tl.load(inputs[:, None] + H * P + group * N + n, mask=new[:, None] & (n < N), other=0)
+    c = tl.load(xbc + (row + i) * row_width + H * P + (G + group) * N + n, mask=n < N, other=0).to(tl.float32)
+    raw = tl.load(dt + (row + k[None, :]) * dt_stride + head, mask=new[None, :] & is_head, other=0).to(tl.float32)
+    new_delta = tl.where(new[None, :], step_size(raw + bias, low, high), 0)
+    old_j, new_j = tl.where(old, j, LENGTH)[None, :], tl.where(new, first + k, LENGTH)[None, :]
+    old_sums = tl.cumsum(old_delta, 1) * rate
+    new_sums = _entry(old_sums, old_j, first - 1) + tl.cumsum(new_delta, 1) * rate
 
-    for i in tl.static_range(WIDTH):
-        upto = _entry(sums, j, first + i)
-        weights = tl.where(j[None, :] < count, 0, tl.exp(tl.minimum(upto - sums, 0)) * delta)
-        y = tl.sum((weights * tl.sum(b * c[i], 1)[None, :])[:, :, None] * x, 1) + skip * new_x[i]
-        for k in tl.static_range(i + 1):
-            y += _entry(weights, j, first + k) * tl.sum(new_b[k] * c[i]) * new_x[k]
-        target = partial + (s * WIDTH + i) * (H * P + G * N)
-        tl.store(target + channel, y, mask=is_channel)
-        tl.store(target + H * P + group * N + n, c[i], mask=(n < N) & (block == 0))
-        tl.store(factors + i * H, tl.exp(tl.minimum(upto - last, 0)), mask=is_head)
-    if count > 0:
-        shares = tl.exp(tl.minimum(last - sums, 0)) * delta
+    count = (cached + 1) // FOLD * FOLD - folded  # the entries to fold, which y then gets from the checkpoint
+    upto = _entry(new_sums, new_j, first + i)
+    last = _entry(old_sums, old_j, count - 1) + _entry(new_sums, new_j, count - 1)
+    old_weights = tl.where(old_j < count, 0, _shares(upto, old_sums, old_delta) * tl.sum(old_b * c, 1)[None, :])
+    new_weights = tl.where(new_j < count, 0, _shares(upto, new_sums, new_delta) * tl.sum(new_b * c, 1)[None, :])
+    new_weights += tl.where(new_j == first + i, skip, 0)
+    y = tl.sum(old_weights[:, :, None] * old_x, 1) + tl.sum(new_weights[:, :, None] * new_x, 1)
+
+    ring, own = (cached + k) % LENGTH, k == i
+    tl.store(tail_x[:, None] + ring[None, :, None] * (H * P), new_x, mask=own[None, :, None] & is_channel[:, None])
+    tl.store(tail_b + ring[:, None] * (G * N), new_b, mask=own[:, None] & (n < N) & (block == 0))
+    tl.store(tail_delta + ring[None, :] * H, new_delta, mask=own[None, :] & is_head)
+    partial += (s * WIDTH + i) * (H * P + G * N)
+    factors += s * (WIDTH + 1 + FOLD) * H + head
+    tl.store(partial + channel, y, mask=is_channel)
+    tl.store(partial + H * P + group * N + n, c, mask=(n < N) & (block == 0))
+    tl.store(factors + i * H, tl.exp(tl.minimum(upto - last, 0)), mask=is_head)
+    if (count > 0) & (i == 0):
         tl.store(factors + WIDTH * H, tl.exp(last), mask=is_head)
-        tl.store(factors + (WIDTH + 1 + j[None, :]) * H, shares, mask=is_head & (j[None, :] < count))
+        tl.store(factors + (WIDTH + 1 + old_j) * H, _shares(last, old_sums, old_delta), mask=is_head & (old_j < count))
+        tl.store(factors + (WIDTH + 1 + new_j) * H, _shares(last, new_sums, new_delta), mask=is_head & (new_j < count))
 
 
 @triton.jit
@@ -200,6 +208,7 @@ def _checkpoint(
                 for k in tl.static_range(pieces):
                     tl.store(cells + k * PIECE, state[k], mask=inside[:, None] & (k * PIECE + n < N))
 
+            y: tl.tuple = ()
             for i in tl.static_range(WIDTH):
                 real, source = inside & (i < tokens), partial + (s * WIDTH + i) * (H * P + G * N)
                 rest, decay = tl.load(source + channel, mask=real), tl.load(factors + i * H, mask=real)
@@ -207,8 +216,9 @@ def _checkpoint(
                 for k in tl.static_range(pieces):
                     c_at = tl.broadcast_to(source + H * P + group * N + k * PIECE + n, [BLOCK, PIECE])
                     products += state[k].to(tl.float32) * tl.load(c_at, mask=k * PIECE + n < N, other=0)
-                y = rest + decay * tl.sum(products, 1)
-                tl.store(out + (row + i) * (H * P) + channel, y, mask=real)
+                y += (rest + decay * tl.sum(products, 1),)
+            for i in tl.static_range(WIDTH):  # only now, since no load may pass a store
+                tl.store(out + (row + i) * (H * P) + channel, y[i], mask=inside & (i < tokens))
 
 
 def ssm_decode(
@@ -234,10 +244,10 @@ def ssm_decode(
 
     def tail(config: TailConfig) -> None:
         launch(
-            _tail, (space.groups * cdiv(members, config.heads), len(table)), xbc, dt, space.A, space.D, space.dt_bias,
+            _tail, (space.groups * cdiv(members, config.heads), width, len(table)), xbc, dt, space.A, space.D, space.dt_bias,
             *tails, partial, factors, table, dt.stride(0), tails.x.stride(0), tails.delta.stride(0), *space.limits,
-            **sizes, BLOCK_H=config.heads, BLOCK_P=block_p, BLOCK_N=power_of_2(space.state_size),
-            num_warps=config.warps * length // FOLD,
+            **sizes, BLOCK_W=power_of_2(width), BLOCK_H=config.heads, BLOCK_P=block_p, BLOCK_N=power_of_2(space.state_size),
+            num_warps=config.warps,
         )  # fmt: skip
 
     def checkpoint(config: DecodeConfig) -> None:
