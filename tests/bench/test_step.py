@@ -12,7 +12,7 @@ from tests.support.checkpoints import write_checkpoint
 
 @pytest.fixture
 def options(tmp_path, monkeypatch):
-    monkeypatch.setattr(Ceilings, "measure", lambda device, dtype: Ceilings(1e9, 1e9))
+    monkeypatch.setattr(Ceilings, "measure", lambda device, dtype, fp8: Ceilings(1e9, 1e9))
     monkeypatch.setattr(step, "PREFILL_SECONDS", 0.01)
     monkeypatch.setattr(step.gc, "freeze", lambda: None)
     return EngineOptions(str(write_checkpoint(tmp_path, "dense")), device="cpu", kv_cache_memory_bytes=4 << 20)

@@ -244,10 +244,10 @@ def ssm_decode(
 
     def tail(config: TailConfig) -> None:
         launch(
-            _tail, (space.groups * cdiv(members, config.heads), width, len(table)), xbc, dt, space.A, space.D, space.dt_bias,
-            *tails, partial, factors, table, dt.stride(0), tails.x.stride(0), tails.delta.stride(0), *space.limits,
-            **sizes, BLOCK_W=power_of_2(width), BLOCK_H=config.heads, BLOCK_P=block_p, BLOCK_N=power_of_2(space.state_size),
-            num_warps=config.warps,
+            _tail, (space.groups * cdiv(members, config.heads), width, len(table)),
+            xbc, dt, space.A, space.D, space.dt_bias, *tails, partial, factors, table,
+            dt.stride(0), tails.x.stride(0), tails.delta.stride(0), *space.limits, **sizes, BLOCK_W=power_of_2(width),
+            BLOCK_H=config.heads, BLOCK_P=block_p, BLOCK_N=power_of_2(space.state_size), num_warps=config.warps,
         )  # fmt: skip
 
     def checkpoint(config: DecodeConfig) -> None:
