@@ -26,9 +26,10 @@ def add_norm_twin(
 
 @triton.jit(do_not_specialize=["rows"])
 def _add_norm(
-    parts, residual, weight, out, real_rows, rows, eps,
+    parts: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, real_rows: tl.tensor, rows: tl.tensor,
+    eps: tl.tensor,
     WIDTH: tl.constexpr, PARTS: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
