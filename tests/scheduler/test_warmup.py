@@ -27,7 +27,9 @@ def cpu_products():
 
 
 def warm_up(folder, kind, seats, rows, **options):
-    model = load_model(EngineOptions(str(write_checkpoint(folder, kind)), device="cpu", dtype="bfloat16", **options))
+    options = EngineOptions(str(write_checkpoint(folder, kind)), device="cpu", dtype="bfloat16", **options)
+    with mock.patch("plait.model.packed_loader.INTERPRETED", True):  # so that quantised matrices stay packed
+        model = load_model(options)
     builder = BatchBuilder(model.runtime, seats, rows)
     return WarmUp(model, Layout([block.mixer.buffers() for block in model.blocks]), builder, rows, 1 << 24)
 
@@ -38,6 +40,9 @@ def warm_up(folder, kind, seats, rows, **options):
         ("latent", 40, 3000, {}),
         ("dense", 3, 100, {"speculative_tokens": 4}),
         ("llama", 70, 600, {"max_model_len": 50}),
+        pytest.param("latent", 40, 3000, {"quantization": "fp8"}, marks=pytest.mark.slow),
+        pytest.param("dense", 40, 3000, {"quantization": "fp8"}, marks=pytest.mark.slow),
+        pytest.param("moe", 3, 700, {"quantization": "nvfp4", "load_format": "dummy"}, marks=pytest.mark.slow),
     ],
 )
 def test_serving_launches_no_variant_that_warm_up_has_not(sm90, tmp_path, kind, seats, rows, options):

@@ -31,7 +31,7 @@ class Tiles(NamedTuple):
     copy_engine: int = 0  # above 0: the tiled kernel, with this many programs on each multiprocessor
 
 
-CUBLAS = Tiles(0)
+CUBLAS, TALL, LARGE = Tiles(0), Tiles(128, 128, 64, 4, 6, 1, 1), Tiles(128, 256, 64, 8, 4, 1, 1)
 
 
 def matmul_twin(x: Tensor, weight: Tensor, bias: Tensor | None, *, relu2: bool = False) -> Tensor:
@@ -180,32 +180,40 @@ def multiply(
 def candidates(rows: int, N: int, K: int, itemsize: int, split: bool, relu2: bool, fixed: bool) -> tuple[Tiles, ...]:
     """For a bucket of rows; `split` allows several parts and `fixed` asks for one order of summation."""
     if itemsize > 2 or N % 8 or K % 8 or not is_hopper():
-        return (Tiles(32, 32, 32),) if fixed else (CUBLAS,)
-    tall, large = Tiles(128, 128, 64, 4, 6, 1, 1), Tiles(128, 256, 64, 8, 4, 1, 1)
-    if fixed:  # these all add 16 columns at a time, in order, with the same instruction
-        if rows <= 128:
-            return (Tiles(64, 32, 128, 4, 4, 1, 2) if N < 8192 else Tiles(64, 128, 64, 4, 4, 1, 2),)
-        return (tall if rows <= 512 else large, Tiles(128, 128, 64, 4, 3, 1, 1))  # the second, for a float32 result
+        return (Tiles(32, 32, 32) if itemsize > 2 else Tiles(64, 64, 64),) if fixed else (CUBLAS,)
+    if fixed:
+        return _in_one_order(rows, N)
     if rows > 128:
-        return (CUBLAS, large, tall) if relu2 else (CUBLAS,)
+        return (CUBLAS, LARGE, TALL) if relu2 else (CUBLAS,)
     two, four = (2, 4) if split and K >= 2048 else (1, 1)
     if rows == 128:
-        return CUBLAS, tall._replace(parts=four), Tiles(128, 64, 64, 4, 4, four, 2)
+        return CUBLAS, TALL._replace(parts=four), Tiles(128, 64, 64, 4, 4, four, 2)
     deep, broad = Tiles(64, 64, 128, 4, 6, two, 1), Tiles(64, 128, 64, 4, 4, four, 2)
     if rows == 64:
-        return deep, broad, Tiles(64, 128, 128, 4, 4, four, 1), Tiles(64, 32, 128, 4, 4, two, 2), CUBLAS
-    if rows == 1:
-        parts = cdiv(K, 8192) if split else 1
-        vectors = [Tiles(1, n, 256 * warps, warps, 1, parts) for n, warps in ((2, 1), (1, 2), (4, 8), (1, 4))]
-        fitting = [tiles for tiles in vectors if tiles.n * K / parts / tiles.warps <= 8192]  # in 128 registers
-        return (*fitting, candidates(16, N, K, itemsize, split, relu2, fixed)[0])
-    narrow, wide = Tiles(rows, 32, 256, 4, 3, two), Tiles(rows, 64, 128, 4, 3, four)
-    others = (
-        (Tiles(16, 32, 64, 2, 5, four), Tiles(16, 16, 256, 1, 3, two), Tiles(16, 32, 128, 2, 3, four))
-        if rows == 16
-        else (deep, broad)
-    )
-    return *((wide, narrow) if N > 8192 else (narrow, wide)), wide._replace(stages=4), *others, CUBLAS
+        loading = Tiles(64, 64, 64, 4, 6, two), deep._replace(copy_engine=0)
+        return deep, broad, Tiles(64, 128, 128, 4, 4, four, 1), *loading, CUBLAS
+    m = max(rows, 16)
+    narrow, wide = Tiles(m, 32, 256, 4, 3, two), Tiles(m, 64, 128, 4, 3, four)
+    first, second = (wide, narrow) if N > 8192 else (narrow, wide)
+    if rows == 32:
+        return first, second, wide._replace(stages=4), deep, broad, CUBLAS
+    if rows == 16:
+        thin = Tiles(16, 32, 64, 2, 5, four), Tiles(16, 16, 256, 1, 3, two), Tiles(16, 32, 128, 2, 3, four)
+        return first, second, wide._replace(stages=4), *thin, CUBLAS
+    parts = cdiv(K, 8192) if split else 1
+    vectors = [Tiles(1, n, 256 * warps, warps, 1, parts) for n, warps in ((2, 1), (1, 2), (4, 8), (1, 4))]
+    return *(tiles for tiles in vectors if tiles.n * K / parts / tiles.warps <= 8192), first  # those in 128 registers
+
+
+def _in_one_order(rows: int, N: int) -> tuple[Tiles, ...]:
+    """On sm_90, all of these give the same bits: each adds 16 columns at a time, in order, and rounds alike."""
+    if triton.runtime.driver.active.get_current_target().arch != 90:
+        return (Tiles(64, 64, 64),)
+    if rows <= 32:
+        return (Tiles(16, 16, 256, 1, 4) if rows <= 16 else Tiles(32, 32, 128, 4, 4),)
+    if rows <= 128:
+        return (Tiles(64, 32, 128, 4, 4, 1, 2) if N < 8192 else Tiles(64, 128, 64, 4, 4, 1, 2),)
+    return TALL if rows <= 512 else LARGE, TALL._replace(stages=3)  # the second leaves room for a float32 result
 
 
 def matmul(

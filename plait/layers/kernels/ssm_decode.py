@@ -29,8 +29,7 @@ class Tails(NamedTuple):
 
 
 class TailConfig(NamedTuple):
-    heads: int
-    warps: int
+    heads: int  # in a program, which is one warp
 
 
 class DecodeConfig(NamedTuple):
@@ -39,7 +38,7 @@ class DecodeConfig(NamedTuple):
     registers: int
 
 
-TAIL_CANDIDATES = (TailConfig(2, 1), TailConfig(4, 1), TailConfig(1, 1), TailConfig(4, 4))
+TAIL_CANDIDATES = (TailConfig(2), TailConfig(4), TailConfig(1))
 CANDIDATES = (DecodeConfig(64, 4, 128), DecodeConfig(64, 4, 168))
 
 PIECE = 32  # columns of the checkpoint in one load: a warp then spans four rows, and sums them with few shuffles
@@ -247,7 +246,7 @@ def ssm_decode(
             _tail, (space.groups * cdiv(members, config.heads), width, len(table)),
             xbc, dt, space.A, space.D, space.dt_bias, *tails, partial, factors, table,
             dt.stride(0), tails.x.stride(0), tails.delta.stride(0), *space.limits, **sizes, BLOCK_W=power_of_2(width),
-            BLOCK_H=config.heads, BLOCK_P=block_p, BLOCK_N=power_of_2(space.state_size), num_warps=config.warps,
+            BLOCK_H=config.heads, BLOCK_P=block_p, BLOCK_N=power_of_2(space.state_size), num_warps=1,
         )  # fmt: skip
 
     def checkpoint(config: DecodeConfig) -> None:
@@ -258,5 +257,6 @@ def ssm_decode(
             maxnreg=config.registers if space.state_size <= 128 else 255,
         )  # fmt: skip
 
-    tuner.run("ssm_tail", shape, bucket, TAIL_CANDIDATES, tail)
+    fitting = [config for config in TAIL_CANDIDATES if config.heads <= max(8192 // (length * block_p), 1)]  # registers
+    tuner.run("ssm_tail", shape, bucket, fitting, tail)
     tuner.run("ssm_checkpoint", shape, bucket, CANDIDATES, checkpoint)
