@@ -36,6 +36,8 @@ _ENGINE_HELP = {
     "speculative_tokens": "Tokens to draft each step by n-gram lookup.",
     "deterministic": "Give a request the same bits whatever else is running.",
     "tensor_parallel_size": "The GPUs that share each replica of the model.",
+    "context_parallel_size": "The GPUs that share each prefill step's tokens, and each sequence's state and KV.",
+    "context_parallel_order": "How they share the tokens: zigzag or contiguous.",
     "data_parallel_size": "The replicas behind the port, each on its own GPUs.",
     "enable_dp_attention": "Split MLP and MoE layers among the GPUs of all replicas.",
 }
@@ -69,7 +71,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
         command(options, **values)
 
     _, *own = signature(command).parameters.values()
-    run.__signature__ = Signature([*own, *flags])  # type: ignore[attr-defined]
+    run.__signature__ = Signature([flags[0], *(p.replace(kind=Parameter.KEYWORD_ONLY) for p in own), *flags[1:]])  # type: ignore[attr-defined]
     return run
 
 
@@ -100,6 +102,28 @@ def serve(
     if trust_remote_code or enable_auto_tool_choice or tool_call_parser or reasoning_parser:
         logging.getLogger("plait").info("Parsers are chosen from the chat template, and no remote code is run.")
     run(options, ServerOptions(served_model_name, api_key, chat_template, metrics_prefix), host, port)
+
+
+@app.command()
+@with_engine_flags
+def score(
+    options: EngineOptions,
+    *,
+    file: Annotated[str, typer.Argument(help="A FASTA file, which may be gzipped, or - for standard input.")],
+    reduce: Annotated[str, Option(help="mean or sum, over a sequence's tokens.")] = "mean",
+    prepend_bos: Annotated[
+        bool, Option("--prepend-bos", help="Start with BOS, and so score the first base too.")
+    ] = False,
+    average_reverse_complement: Annotated[
+        bool, Option("--average-reverse-complement", help="Average the scores of the two strands.")
+    ] = False,
+) -> None:
+    """Write the id, length and log-likelihood of each sequence of a FASTA file."""
+    from plait.server.score_file import run
+    from plait.server.scoring import ScoreFields
+
+    fields = {"reduce": reduce, "prepend_bos": prepend_bos, "average_reverse_complement": average_reverse_complement}
+    run(options, file, ScoreFields.parse(fields))
 
 
 @bench.command()

@@ -11,9 +11,10 @@ _CHOICES = {
     "dtype": ("auto", "bfloat16", "float16", "float32"),
     "load_format": ("auto", "safetensors", "dummy"),
     "mamba_ssm_cache_dtype": ("auto", "float32", "float16"),
+    "context_parallel_order": ("zigzag", "contiguous"),
 }
 _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
-_SIZES = ("tensor_parallel_size", "data_parallel_size")
+_SIZES = ("tensor_parallel_size", "data_parallel_size", "context_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,16 @@ class EngineOptions:
     tensor_parallel_size: int = 1
     data_parallel_size: int = 1
     enable_dp_attention: bool = False
+    context_parallel_size: int = 1
+    context_parallel_order: str = "zigzag"
+
+    @property
+    def replica_size(self) -> int:
+        return self.tensor_parallel_size * self.context_parallel_size
 
     @property
     def ranks(self) -> int:
-        return self.tensor_parallel_size * self.data_parallel_size
+        return self.replica_size * self.data_parallel_size
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -57,6 +64,7 @@ class EngineOptions:
             self._require(name, isinstance(value, int) and value > 0, "a positive integer")
         if self.enable_dp_attention:
             self._require("data_parallel_size", self.data_parallel_size > 1, "at least 2 with --enable-dp-attention")
+            self._require("context_parallel_size", self.context_parallel_size == 1, "1 with --enable-dp-attention")
         self._require("gpu_memory_utilization", 0 < self.gpu_memory_utilization <= 1, "above 0 and at most 1")
         self._require(
             "speculative_tokens",

@@ -24,10 +24,11 @@ from plait.layers.mixer import PartialSum, ScatterMode
 class RMSNorm:
     weight: Tensor
     eps: float
+    eps_outside: bool = False  # of the root
 
     @classmethod
-    def load(cls, loader: Loader, name: str, size: int, eps: float) -> RMSNorm:
-        return cls(loader.tensor(f"{name}.weight", (size,), dummy=Dummy.ONES), eps)
+    def load(cls, loader: Loader, name: str, size: int, eps: float, *, eps_outside: bool = False) -> RMSNorm:
+        return cls(loader.tensor(f"{name}.weight", (size,), dummy=Dummy.ONES), eps, eps_outside)
 
 
 class LayerCommunicator:
@@ -52,7 +53,7 @@ class LayerCommunicator:
         A plain tensor [rows, hidden] is a sum that has been finished already.
         """
         if not isinstance(output, PartialSum):
-            x, residual = add_norm(output[None], residual, norm.weight, norm.eps, batch.real_rows)
+            x, residual = add_norm(output[None], residual, norm.weight, norm.eps, batch.real_rows, norm.eps_outside)
         elif self.mailboxes is not None and batch.rows <= self.fused_rows:
             self.reductions["fused"] += 1
             parts = self._own_rows(output, batch)
@@ -71,7 +72,7 @@ class LayerCommunicator:
         self, parts: Tensor, residual: Tensor | None, norm: RMSNorm, real_rows: Tensor
     ) -> tuple[Tensor, Tensor]:
         """What the fused kernel does, in two steps. It may overwrite `parts`."""
-        return add_norm(self._reduce(parts), residual, norm.weight, norm.eps, real_rows)
+        return add_norm(self._reduce(parts), residual, norm.weight, norm.eps, real_rows, norm.eps_outside)
 
     def check(self) -> None:
         """Raises if the fused kernel has given up on a rank, after which every row is NaN. It waits for the device."""

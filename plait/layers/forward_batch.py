@@ -9,11 +9,14 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
 from plait.sizes import MAX_SNAPSHOTS
+
+if TYPE_CHECKING:
+    from plait.layers.context import RowSplit
 
 
 class ForwardMode(enum.Enum):
@@ -93,6 +96,7 @@ class ForwardBatch:
     longest_context: int  # the most tokens, old and new, in an extending sequence
     kv_splits: int  # at least the sum of the decodes' splits
     given: GivenRows | None = None  # in place of their tokens' embeddings
+    split: RowSplit | None = None  # if context-parallel ranks share these rows
 
     @property
     def rows(self) -> int:

@@ -47,6 +47,8 @@ def fuse(communicator: LayerCommunicator, norm: RMSNorm, *, graphs: bool, forced
             raise NoFusion("needs GPUs")
         if runtime.tuner.deterministic:
             raise NoFusion("would make a row's rounding depend on the size of its step")
+        if norm.eps_outside:
+            raise NoFusion("does not compute this model's norm")
         mailboxes = open_mailboxes(runtime, len(norm.weight))
         trial = functools.partial(_trial, communicator, norm, mailboxes)
         _check(trial, mailboxes, runtime.ranks.replica)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -49,14 +49,11 @@ class Linear:
 
     @classmethod
     def joined(
-        cls, loader: Loader, outputs: Mapping[str, tuple[int, range]], in_features: int, *, bias: bool = False
+        cls, loader: Loader, outputs: Sequence[tuple[str, int, range]], in_features: int, *, bias: bool = False
     ) -> Linear:
-        """Several linears of one input as a single product. Each has so many outputs, of which a range is kept."""
+        """Several linears of one input as a single product. Each is a name, its outputs and those that are kept."""
         runtime = loader.runtime
-        parts = [
-            cls.load(loader, name, size, in_features, bias=bias, outputs=[kept])
-            for name, (size, kept) in outputs.items()
-        ]
+        parts = [cls.load(loader, name, size, in_features, bias=bias, outputs=[kept]) for name, size, kept in outputs]
         offsets = concatenate([part.bias for part in parts if part.bias is not None]) if bias else None
         return cls(join([part.weight for part in parts], runtime.dtype), offsets, runtime)
 

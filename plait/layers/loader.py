@@ -36,6 +36,7 @@ class Dummy(enum.Enum):
     ONES = enum.auto()
     ZEROS = enum.auto()
     LOG_DECAY = enum.auto()  # the log of a uniform draw from 1 to 16
+    LOG_POLE = enum.auto()  # uniform from -2 to -0.01
     STEP_BIAS = enum.auto()  # -4
 
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from plait.layers.context import to_channels, to_rows
 from plait.layers.forward_batch import ForwardBatch
 from plait.layers.kernels.conv import causal_conv, window_length
 from plait.layers.kernels.gated_norm import gated_norm, gated_squares
@@ -23,6 +24,8 @@ class Mamba2(Mixer):
     A rank holds some heads and the B and C of their groups. With fewer groups than ranks, neighbours share one.
     """
 
+    splits_context = True
+
     def __init__(
         self,
         loader: Loader,
@@ -40,20 +43,27 @@ class Mamba2(Mixer):
         dt_limit: tuple[float, float] = (0.0, math.inf),
     ) -> None:
         self.runtime, self.eps = loader.runtime, eps
-        self.replica = replica = self.runtime.ranks.replica
-        own_heads, own_groups = replica.share(heads, "Mamba heads"), replica.share(groups, "Mamba groups", repeat=True)
-        self.sharers = spread(own_groups, replica.size // groups)  # the ranks of its group, if ranks outnumber groups
+        ranks = self.runtime.ranks
+        self.cohort, self.context = ranks.cohort, ranks.context
+        shares = [(g.share(heads, "Mamba heads"), g.share(groups, "Mamba groups", repeat=True)) for g in ranks.shards]
+        own_heads, own_groups = own = shares[ranks.context.rank]
+        # The ranks of its group, if ranks outnumber groups.
+        self.sharers = spread(own_groups, ranks.shards[0].size // groups)
         inner, keys = heads * head_size, groups * state_size
         channels = inner + 2 * keys
 
-        def xbc(start: int) -> list[range]:
-            b, c = (spread(own_groups, state_size, start + inner + before) for before in (0, keys))
-            return [spread(own_heads, head_size, start), b, c]
+        def xbc(start: int, share: tuple[range, range] = own) -> list[range]:
+            b, c = (spread(share[1], state_size, start + inner + before) for before in (0, keys))
+            return [spread(share[0], head_size, start), b, c]
 
-        z, dt = spread(own_heads, head_size), spread(own_heads, 1, inner + channels)
-        self.widths = [len(z), sum(map(len, xbc(0))), len(dt)]
+        def projected(share: tuple[range, range]) -> list[range]:
+            return [spread(share[0], head_size), *xbc(inner, share), spread(share[0], 1, inner + channels)]
+
+        z = spread(own_heads, head_size)
+        self.widths = [len(z), sum(map(len, xbc(0))), len(own_heads)]
+        outputs = [part for share in shares for part in projected(share)]
         self.in_proj = Linear.load(
-            loader, f"{name}.in_proj", inner + channels + heads, hidden, bias=bias, outputs=[z, *xbc(inner), dt]
+            loader, f"{name}.in_proj", inner + channels + heads, hidden, bias=bias, outputs=outputs
         )
         taps = loader.tensor(f"{name}.conv1d.weight", (channels, 1, conv_width), keep=xbc(0))
         self.conv_weight = taps[:, 0].T.contiguous()
@@ -68,7 +78,8 @@ class Mamba2(Mixer):
         rates = a_log if a_log.is_meta else -a_log.exp()
         self.space = StateSpace(rates, d, dt_bias, head_size, state_size, len(own_groups), dt_limit)
         self.norm_weight = loader.tensor(f"{name}.norm.weight", (inner,), dummy=Dummy.ONES, keep=[z])
-        self.out_proj = Linear.summand(loader, f"{name}.out_proj", (hidden, inner), z, replica, bias=bias)
+        inputs = spread(ranks.replica.share(heads, "Mamba heads"), head_size)
+        self.out_proj = Linear.summand(loader, f"{name}.out_proj", (hidden, inner), inputs, ranks.replica, bias=bias)
 
     def buffers(self) -> dict[str, Buffer]:
         space, dtype, width = self.space, self.runtime.dtype, self.runtime.decode_width
@@ -82,7 +93,7 @@ class Mamba2(Mixer):
         }
 
     def forward(self, x: Tensor, batch: ForwardBatch, memory: Memory) -> PartialSum:
-        z, xbc, dt = self.in_proj(x).split(self.widths, 1)
+        z, xbc, dt = to_channels(self.in_proj(x), batch, self.context).split(self.widths, 1)
         xbc = causal_conv(xbc, self.conv_weight, self.conv_bias, memory["window"], batch)
         y = z.new_empty(z.shape)
         if batch.decodes:
@@ -90,8 +101,9 @@ class Mamba2(Mixer):
             ssm_decode(self.space, xbc, dt, memory["checkpoint"], tails, y, batch, self.runtime.tuner)
         if batch.extends:
             ssm_scan(self.space, xbc, dt, memory["checkpoint"], y, batch, self.runtime.tuner)
-        shared = (self.replica.all_gather(gated_squares(y, z)), self.sharers) if len(self.sharers) > 1 else None
-        return self.out_proj.partial(gated_norm(y, z, self.norm_weight, self.space.groups, self.eps, shared))
+        shared = (self.cohort.all_gather(gated_squares(y, z)), self.sharers) if len(self.sharers) > 1 else None
+        y = gated_norm(y, z, self.norm_weight, self.space.groups, self.eps, shared)
+        return self.out_proj.partial(to_rows(y, batch, self.context))
 
     def cost(self) -> Cost:
         taps, channels = self.conv_weight.shape

@@ -59,6 +59,11 @@ class Mixer(ABC):
     """The f in `residual += f(norm(residual))`."""
 
     scatter_mode = ScatterMode.REPLICA
+    splits_context = False
+    """Whether it takes a context-parallel rank's rows alone, and exchanges them itself (see context.py).
+
+    A sequence mixer that does not is given all rows, and so repeats its work and its state on each such rank.
+    """
 
     def buffers(self) -> dict[str, Buffer]:
         return {}

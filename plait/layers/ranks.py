@@ -116,6 +116,25 @@ class Ranks:
     replica: Group = Group()  # its tensor-parallel group: they hold the same requests, and split the sequence mixers
     peers: Group = Group()  # the rank with its place in each replica
     team: Group = Group()  # all that step together, and split the feed-forward layers; it sums through the other two
+    context: Group = Group()  # its context-parallel group: they hold the same weights, and share a prefill's rows
+    joint: Group = Group()  # with a context: all of its replica's ranks, context by context
+    zigzag: bool = True  # the order in which a context shares rows
+
+    @property
+    def cohort(self) -> Group:
+        """All that hold the same requests, in the order of their shares of a sequence mixer."""
+        return self.joint if self.context.size > 1 else self.replica
+
+    @property
+    def lockstep(self) -> Group:
+        """All that step together."""
+        return self.joint if self.context.size > 1 else self.team
+
+    @property
+    def shards(self) -> list[Group]:
+        """Where each rank of its context stands in the cohort. They split a tensor-parallel share among them."""
+        size = self.context.size
+        return [Group(self.replica.rank * size + rank, self.replica.size * size) for rank in range(size)]
 
 
 def spread(units: range, size: int, start: int = 0) -> range:

@@ -13,16 +13,17 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from plait.errors import PlaitError
-from plait.layers.loader import Runtime
+from plait.layers.loader import Loader, Runtime
 from plait.layers.ranks import Group, Ranks, SplitError
 from plait.layers.tuner import Tuner
 from plait.model.config import Config
 from plait.model.loaders import DummyLoader, SafetensorsLoader, Survey
 from plait.model.model import Model
 from plait.model.packed_loader import choose_quantisation, without_activation_scales
+from plait.model.pickled import Pickled, PickledLoader
 from plait.model.registry import Family, family_of
 from plait.model.source import ModelSource
-from plait.model.weights import list_weights, some
+from plait.model.weights import list_weights, name_weights, some
 from plait.options import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,8 @@ def load_model(options: EngineOptions, ranks: Ranks | None = None) -> Model:
     config = Config(source.config)
     family = family_of(config)
     runtime = make_runtime(options, source, ranks)
+    if check := getattr(family, "check", None):
+        check(config, runtime)
 
     # The config alone gives the size, so a model that cannot fit is not even downloaded.
     survey = Survey(runtime)
@@ -49,9 +52,14 @@ def load_model(options: EngineOptions, ranks: Ranks | None = None) -> Model:
     if source.quantisation is None or options.load_format == "dummy":  # else only its tensors tell
         _check_fit(survey.bytes + survey.growth, runtime, options)
 
-    stored = None
+    stored = pickled = None
     if options.load_format != "dummy":
-        stored, skipped = list_weights(source.weight_files(), family.rename)
+        files = source.weight_files()
+        if source.is_evo2:
+            pickled = Pickled(files)
+            stored, skipped = name_weights(pickled.stored(), family.rename)
+        else:
+            stored, skipped = list_weights(files, family.rename)
         if source.quantisation is not None:
             stored = without_activation_scales(stored)
         survey = Survey(runtime, stored)
@@ -64,7 +72,13 @@ def load_model(options: EngineOptions, ranks: Ranks | None = None) -> Model:
 
     started = time.monotonic()
     with _progress(survey.bytes, logger.isEnabledFor(logging.INFO) or options.ranks == 1) as advance:
-        loader = DummyLoader(runtime, advance) if stored is None else SafetensorsLoader(runtime, stored, advance)
+        loader: Loader
+        if stored is None:
+            loader = DummyLoader(runtime, advance)
+        elif pickled is None:
+            loader = SafetensorsLoader(runtime, stored, advance)
+        else:
+            loader = PickledLoader(runtime, pickled, stored, advance)
         model = family.build(config, quantising(loader, stored))
     if runtime.device.type == "cuda":
         torch.cuda.empty_cache()  # layers join and stack their tensors, and the pool is sized by what is left
@@ -103,8 +117,8 @@ def make_runtime(options: EngineOptions, source: ModelSource, ranks: Ranks | Non
 def _sizes_that_work(family: Family, config: Config, runtime: Runtime) -> str:
     """Found by trying, so that a family need not state its constraints twice."""
 
-    def splits(replica: int, team: int) -> bool:
-        ranks = Ranks(replica=Group(size=replica), team=Group(size=team))
+    def splits(replica: int, team: int, context: int = 1) -> bool:
+        ranks = Ranks(replica=Group(size=replica), team=Group(size=team), context=Group(size=context))
         try:
             family.build(config, Survey(dataclasses.replace(runtime, ranks=ranks)))
         except SplitError:
@@ -113,6 +127,9 @@ def _sizes_that_work(family: Family, config: Config, runtime: Runtime) -> str:
 
     sizes = range(1, _MOST_RANKS_SUGGESTED + 1)
     advice = f"--tensor-parallel-size can be {', '.join(str(size) for size in sizes if splits(size, size))}"
+    if runtime.ranks.context.size > 1:
+        products = ", ".join(str(size) for size in sizes if splits(1, 1, size))
+        advice += f", and its product with --context-parallel-size can be {products}"
     if runtime.ranks.peers.size > 1:
         teams = ", ".join(str(size) for size in sizes[1:] if splits(1, size))
         advice += f", and with --enable-dp-attention its product with --data-parallel-size can be {teams or 'nothing'}"

@@ -21,14 +21,14 @@ _CODES = {torch.float8_e4m3fn: ("F8_E4M3",), torch.uint8: ("U8",), torch.int32: 
 _SHORTEST_CENTRED_ROW = 16  # shorter rows are convolution taps
 
 
-def _kept_shape(shape: tuple[int, ...], keep: Sequence[range] | None, dim: int) -> list[int]:
+def kept_shape(shape: tuple[int, ...], keep: Sequence[range] | None, dim: int) -> list[int]:
     kept = list(shape)
     if keep is not None:
         kept[dim] = sum(map(len, keep))
     return kept
 
 
-def _copy_kept(whole: Any, out: Tensor, keep: Sequence[range] | None, dim: int) -> Tensor:
+def copy_kept(whole: Any, out: Tensor, keep: Sequence[range] | None, dim: int) -> Tensor:
     """Fills `out` from `whole`, a tensor or a safetensors slice, touching only the kept ranges."""
     if not out.ndim:
         return out.copy_(whole[...])
@@ -67,7 +67,7 @@ class Survey(Loader):
         keep: Sequence[range] | None = None,
         dim: int = 0,
     ) -> Tensor:
-        tensor = torch.empty(_kept_shape(shape, keep, dim), dtype=dtype or self.runtime.dtype, device="meta")
+        tensor = torch.empty(kept_shape(shape, keep, dim), dtype=dtype or self.runtime.dtype, device="meta")
         self._asked[name], self._dtypes[name] = tuple(shape), _CODES.get(tensor.dtype, _FLOATS)
         self.parameters += tensor.numel()
         self.bytes += tensor.nbytes
@@ -118,8 +118,8 @@ class SafetensorsLoader(Loader):
     ) -> Tensor:
         stored = self._stored[name]
         # Always a copy: a view of the mapped file would be unaligned, and would change if the file did.
-        out = torch.empty(_kept_shape(shape, keep, dim), dtype=dtype or self.runtime.dtype, device=self.runtime.device)
-        _copy_kept(self._files[stored.file].get_slice(stored.name), out, keep, dim)
+        out = torch.empty(kept_shape(shape, keep, dim), dtype=dtype or self.runtime.dtype, device=self.runtime.device)
+        copy_kept(self._files[stored.file].get_slice(stored.name), out, keep, dim)
         self._advance(out.nbytes)
         return out
 
@@ -148,7 +148,7 @@ class DummyLoader(Loader):
         tensor = torch.empty(shape, dtype=dtype or self.runtime.dtype, device=self.runtime.device)
         _fill(tensor, dummy, self._generator.manual_seed(zlib.crc32(name.encode())))
         if keep is not None:
-            tensor = _copy_kept(tensor, tensor.new_empty(_kept_shape(shape, keep, dim)), keep, dim)
+            tensor = copy_kept(tensor, tensor.new_empty(kept_shape(shape, keep, dim)), keep, dim)
         self._advance(tensor.nbytes)
         return tensor
 
@@ -169,5 +169,7 @@ def _fill(tensor: Tensor, dummy: Dummy, generator: torch.Generator) -> None:
             tensor.zero_()
         case Dummy.LOG_DECAY:
             tensor.uniform_(1, 16, generator=generator).log_()
+        case Dummy.LOG_POLE:
+            tensor.uniform_(-2, -0.01, generator=generator)
         case Dummy.STEP_BIAS:
             tensor.fill_(-4)

@@ -1,12 +1,14 @@
 """A model: an embedding, a list of (norm, mixer) blocks, a final norm and a head."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from plait.layers.communicator import LayerCommunicator, RMSNorm
+from plait.layers.context import RowSplit
 from plait.layers.forward_batch import ForwardBatch
 from plait.layers.linear import Linear
 from plait.layers.loader import Dummy, Loader
@@ -18,6 +20,13 @@ from plait.layers.vocabulary import join_logits, load_head, load_share, look_up
 class Block:
     norm: RMSNorm
     mixer: Mixer
+
+
+class Tap(NamedTuple):
+    """A place at which a request may read the activations. The final norm counts as the block after the last."""
+
+    block: int
+    what: Literal["residual", "normed", "output"]  # the stream that enters it, its mixer's input, or its mixer's output
 
 
 class Model:
@@ -33,23 +42,61 @@ class Model:
         hidden: int,
         blocks: list[Block],
         norm: RMSNorm,
+        taps: Mapping[str, Tap] | None = None,
     ) -> None:
+        self.taps = {**(taps or {}), "norm": Tap(len(blocks), "normed")}  # by the names that embeddings ask for
         self.runtime, self.vocab_size, self.blocks, self.norm = loader.runtime, vocab_size, blocks, norm
         self.hidden, self.communicator = hidden, LayerCommunicator(self.runtime)
         self.embedding = load_share(loader, embedding, vocab_size, hidden, Dummy.EMBEDDING if head else Dummy.MATRIX)
         weight = load_head(loader, head, vocab_size, hidden) if head else self.embedding
         self.head = Linear(weight, None, self.runtime)
 
-    def forward(self, batch: ForwardBatch, memory: Sequence[Memory]) -> Tensor:
-        """The normalised hidden states [rows, hidden]; `memory` has each block's buffers."""
-        output, residual = self._embed(batch), None
-        for block, buffers in zip(self.blocks, memory, strict=True):
-            x, residual = self.communicator.enter(output, residual, block.norm, block.mixer.scatter_mode, batch)
-            output = block.mixer.forward(x, batch, buffers)
-        return self.communicator.enter(output, residual, self.norm, ScatterMode.REPLICA, batch)[0]
+    def forward(self, batch: ForwardBatch, memory: Sequence[Memory], read: dict[Tap, Tensor] | None = None) -> Tensor:
+        """The normalised hidden states [rows, hidden]; `memory` has each block's buffers.
+
+        Each tap that is a key of `read` gets its activations [rows, hidden] as its value.
+        """
+        ranks, output, residual, split = self.runtime.ranks, self._embed(batch), None, None
+        own = batch  # as a layer that treats each row alone sees it
+        if ranks.context.size > 1 and batch.extends:
+            split = RowSplit(batch, ranks.context, ranks.zigzag)
+            batch, own = replace(batch, split=split), split.local
+            output = (
+                PartialSum(split.own(output.parts[0])[None]) if isinstance(output, PartialSum) else split.own(output)
+            )
+        for index, (block, buffers) in enumerate(zip(self.blocks, memory, strict=True)):
+            mixer = block.mixer
+            x, residual = self.communicator.enter(output, residual, block.norm, mixer.scatter_mode, own)
+            if read:
+                self._note(read, index, x, residual)
+            if split is None or mixer.splits_context:
+                output = mixer.forward(x, batch, buffers)
+            elif mixer.scatter_mode is ScatterMode.ALL:
+                output = mixer.forward(x, own, buffers)
+            else:
+                parts = mixer.forward(split.gather(x), replace(batch, split=None), buffers).parts
+                output = PartialSum(split.own(parts.transpose(0, 1)).transpose(0, 1).contiguous())
+            if read and Tap(index, "output") in read:  # summed by torch, since no kernel may compile now
+                whole = PartialSum(output.parts.sum(0, keepdim=True, dtype=torch.float32).to(self.runtime.dtype))
+                output = read[Tap(index, "output")] = self.communicator.finish(whole, own)
+        hidden, residual = self.communicator.enter(output, residual, self.norm, ScatterMode.REPLICA, own)
+        if read:
+            self._note(read, len(self.blocks), hidden, residual)
+        if split is None:
+            return hidden
+        if read:
+            read.update({tap: split.gather(rows) for tap, rows in read.items()})
+        return split.gather(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return join_logits(self.head(hidden, dtype=torch.float32), self.vocab_size, self.runtime.ranks.replica)
+
+    def _note(self, read: dict[Tap, Tensor], index: int, x: Tensor, residual: Tensor) -> None:
+        if Tap(index, "residual") in read:
+            read[Tap(index, "residual")] = residual.clone()  # the next norm overwrites it
+        if Tap(index, "normed") in read:  # x may have its peers' rows too
+            mine = x if len(x) == len(residual) else x.split(len(residual))[self.runtime.ranks.peers.rank]
+            read[Tap(index, "normed")] = mine
 
     def _embed(self, batch: ForwardBatch) -> PartialSum | Tensor:
         embedded = look_up(self.embedding, batch.tokens, self.runtime.ranks.replica)

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from plait.layers.loader import Loader
     from plait.model.model import Model
 
-_MODULES = MappingProxyType({"llama": "plait.model.llama", "nemotron_h": "plait.model.nemotron_h"})
+_MODULES = MappingProxyType(
+    {"evo2": "plait.model.evo2", "llama": "plait.model.llama", "nemotron_h": "plait.model.nemotron_h"}
+)
 
 
 class Family(Protocol):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch
 from plait.model.arena import Arena
-from plait.model.model import Model
+from plait.model.model import Model, Tap
 
 
 class Runner:
@@ -17,11 +17,11 @@ class Runner:
         self._stream: torch.cuda.Stream | None = None
         self._pool: tuple[int, int] | None = None
 
-    def forward(self, batch: ForwardBatch, *, eager: bool = False) -> Tensor:
-        """The hidden states, valid until the next call."""
+    def forward(self, batch: ForwardBatch, *, eager: bool = False, read: dict[Tap, Tensor] | None = None) -> Tensor:
+        """The hidden states, valid until the next call. Only an eager pass can fill `read`."""
         captured = None if eager else self._graphs.get(_shape(batch))
         if captured is None:
-            return self.model.forward(batch, self.arena.memory)
+            return self.model.forward(batch, self.arena.memory, read)
         graph, hidden = captured
         graph.replay()
         return hidden

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.errors import PlaitError
-from plait.model import hub
+from plait.model import evo2_files, hub
 from plait.model.config import Config, read_json
 from plait.model.quantisation import Quantisation
 from plait.model.registry import family_module
@@ -30,8 +30,8 @@ _SMALL_FILES = (
 
 @dataclass(frozen=True)
 class ModelSource:
-    folder: Path | None  # None for a bare config file
-    repo: str | None  # the hub id, if `folder` is a snapshot of one
+    folder: Path | None  # None for a bare config file, or a config that is built in
+    repo: str | None  # the hub id, if it has one; `folder` is then its snapshot
     config: dict[str, Any]
     generation_config: dict[str, Any]
     vocab_size: int
@@ -39,15 +39,25 @@ class ModelSource:
     max_position_embeddings: int
     eos_token_ids: tuple[int, ...]
     quantisation: Quantisation | None = None
+    revision: str | None = None
 
     @classmethod
     def open(cls, options: EngineOptions) -> ModelSource:
         """Opens a folder, a hub id or, for dummy weights, a config file. Only the small files are downloaded."""
+        if options.model in evo2_files.HUB_NAMES and not Path(options.model).exists():  # its repository has no config
+            values = evo2_files.published_config(evo2_files.HUB_NAMES[options.model])
+            return cls._of(Config(values), None, options.model, options.revision)
         path, repo = _locate(options)
         folder = path if path.is_dir() else None
+        if (found := evo2_files.find_config(path)) is not None:
+            return cls._of(Config(found), folder, repo, options.revision)
         if folder is not None and not (folder / "config.json").exists():
             raise PlaitError(f"{options.model} has no config.json")
         config = Config(read_json(folder / "config.json" if folder else path))
+        return cls._of(config, folder, repo, options.revision)
+
+    @classmethod
+    def _of(cls, config: Config, folder: Path | None, repo: str | None, revision: str | None) -> ModelSource:
         family_module(config)
         quantisation = Quantisation.read(config, _optional_json(folder, "hf_quant_config.json"))
         generation_config = _optional_json(folder, "generation_config.json")
@@ -63,10 +73,20 @@ class ModelSource:
             max_position_embeddings=config.size("max_position_embeddings"),
             eos_token_ids=tuple(sorted({token for token in eos if 0 <= token < vocab_size})),
             quantisation=quantisation,
+            revision=revision,
         )
 
+    @property
+    def is_evo2(self) -> bool:
+        """Such a model has a pickled checkpoint, and bytes for tokens."""
+        return bool(self.config["model_type"] == "evo2")
+
     def weight_files(self) -> list[Path]:
-        """The safetensors files, downloaded if need be."""
+        """The safetensors files, or the parts of a pickled checkpoint, downloaded if need be."""
+        if self.is_evo2 and self.folder is not None:
+            return evo2_files.checkpoint_parts(self.folder)
+        if self.is_evo2 and self.repo is not None:
+            return evo2_files.download_parts(self.repo, self.revision)
         assert self.folder is not None, "a bare config file opens only with dummy weights"
         names = _shard_names(self.folder / _INDEX) if (self.folder / _INDEX).exists() else None
         if self.repo is not None:

@@ -23,16 +23,19 @@ class Weights(NamedTuple):
 
 
 def list_weights(files: Iterable[Path], rename: Callable[[str], str | None]) -> Weights:
+    return name_weights((stored for file in files for stored in _read_header(file)), rename)
+
+
+def name_weights(found: Iterable[Stored], rename: Callable[[str], str | None]) -> Weights:
     weights = Weights({}, [])
-    for file in files:
-        for stored in _read_header(file):
-            name = rename(stored.name)
-            if name is None:
-                weights.skipped.append(stored.name)
-            elif (first := weights.tensors.setdefault(name, stored)) is not stored:
-                raise PlaitError(
-                    f"a tensor is stored twice: as {first.name} in {first.file} and as {stored.name} in {file}"
-                )
+    for stored in found:
+        name = rename(stored.name)
+        if name is None:
+            weights.skipped.append(stored.name)
+        elif (first := weights.tensors.setdefault(name, stored)) is not stored:
+            raise PlaitError(
+                f"a tensor is stored twice: as {first.name} in {first.file} and as {stored.name} in {stored.file}"
+            )
     return weights
 
 

@@ -15,6 +15,7 @@ from plait.layers.kernels.launch import compile_only
 from plait.layers.kernels.sample_rows import NON_FINITE, SampleRow
 from plait.layers.ranks import Ranks
 from plait.layers.sampler import SampleBatch, choose
+from plait.model.model import Model
 from plait.model.source import ModelSource
 from plait.options import EngineOptions
 from plait.scheduler import scores
@@ -37,7 +38,7 @@ NOT_FINITE = "the model produced a logit that is not finite"
 NOTHING_LEFT = "the request's constraints allow no token here"
 
 
-def _check(new: NewRequest, limits: Limits, hidden: int) -> None:
+def _check(new: NewRequest, limits: Limits, model: Model) -> None:
     """The API process refuses all this first. It is checked again because on the device it would harm everyone."""
     sampling = new.sampling
     if not new.prompt:
@@ -50,8 +51,10 @@ def _check(new: NewRequest, limits: Limits, hidden: int) -> None:
     for ids in (new.prompt, sampling.stop_token_ids, sampling.logit_bias, new.reasoning.end if new.reasoning else ()):
         if ids and not 0 <= min(ids) <= max(ids) < limits.vocab_size:
             raise RequestError(f"token ids must be from 0 to {limits.vocab_size - 1}")
-    if new.embeds and not 0 < len(new.embeds.rows) == 4 * hidden * new.prompt.count(new.embeds.placeholder):
-        raise RequestError(f"the prompt's embeddings must be one row of {hidden} for each placeholder")
+    if new.embeds and not 0 < len(new.embeds.rows) == 4 * model.hidden * new.prompt.count(new.embeds.placeholder):
+        raise RequestError(f"the prompt's embeddings must be one row of {model.hidden} for each placeholder")
+    if new.readout and (new.readout.layer not in model.taps or sampling.max_tokens):
+        raise RequestError("a readout must name one of the model's layers, and generate nothing")
     if not all(0 <= (top or 0) <= limits.vocab_size for top in (sampling.logprobs, sampling.prompt_logprobs)):
         raise RequestError(f"logprobs must be from 0 to {limits.vocab_size}")
     if np.isnan([sampling.temperature, sampling.top_p, sampling.min_p]).any() or not 0 <= sampling.min_p <= 1:
@@ -70,7 +73,11 @@ class Engine:
         self._vocabulary = self._grammars.vocabulary()
         limits = worker.limits
         self.ready = Ready(
-            limits.max_model_len, limits.vocab_size, limits.max_num_seqs, limits.blocks * limits.pages_per_block
+            limits.max_model_len,
+            limits.vocab_size,
+            limits.max_num_seqs,
+            limits.blocks * limits.pages_per_block,
+            tuple(worker.model.taps),
         )
         self._builder = SampleBuilder(limits.vocab_size, worker.device)
         self._drafter: Drafter | None = None
@@ -109,7 +116,7 @@ class Engine:
     def submit(self, request: NewRequest) -> None:
         """Queues a request. One that cannot be served ends with an error in the next step's output."""
         try:
-            _check(request, self.worker.limits, self.worker.model.hidden)
+            _check(request, self.worker.limits, self.worker.model)
         except RequestError as error:
             self._outputs.append(Output(request.id, [], "error", error=str(error)))
             return
@@ -159,7 +166,7 @@ class Engine:
             return []
         active = self._jobs or self._flight or self._outputs
         here = set(self._grammars.compiled(0 if active else COMPILE_WAIT))
-        everywhere = self.worker.ranks.replica.least(*(request_id in here for request_id in self._compiling))
+        everywhere = self.worker.ranks.cohort.least(*(request_id in here for request_id in self._compiling))
         return list(itertools.compress(self._compiling, everywhere))
 
     def _enqueue(self, new: NewRequest, arrival: float) -> None:
@@ -211,10 +218,17 @@ class Engine:
             output.queue_time = job.queue_time or 0.0
             if sampling.prompt_logprobs is not None:
                 packed = scores.join(request.scores, length - 1, sampling.prompt_logprobs)
-                if scores.is_finite(packed):
-                    output.prompt_logprobs = scores.unpack(packed, sampling.prompt_logprobs)
-                else:
+                if not scores.is_finite(packed):
                     output.error = NOT_FINITE
+                elif job.packed_scores:
+                    output.floats = packed[:, 0].tobytes()
+                else:
+                    output.prompt_logprobs = scores.unpack(packed, sampling.prompt_logprobs)
+            if job.pooler is not None:
+                pooled = job.pooler.result()
+                output.floats = pooled.tobytes()
+                if not np.isfinite(pooled).all():
+                    output.error = "the model produced an activation that is not finite"
         if output.error:
             self.worker.model.communicator.check()
             output.finish_reason = "error"

@@ -28,7 +28,7 @@ SCORE_ROWS = 256
 
 def demand(plan: Plan, busy: bool) -> Demand:
     shape = Shape.of([work.span for work in plan.decodes], [work.span for work in plan.extends])
-    return Demand(shape, eager=any(work.request.embeds for work in plan.extends), busy=busy)
+    return Demand(shape, eager=any(work.request.embeds or work.request.readout for work in plan.extends), busy=busy)
 
 
 def _given_rows(plan: Plan, worker: Worker) -> GivenRows | None:
@@ -59,7 +59,9 @@ class Flight:
         for request in plan.seated:
             worker.history[request.seat, : len(request.tokens)] = upload(request.tokens, worker.device)
         spans = [work.span for work in plan.decodes], [work.span for work in plan.extends]
-        batch, self._hidden = worker.forward(*spans, _given_rows(plan, worker), demands)
+        taps = worker.model.taps
+        read = {taps[job.pooler.layer]: torch.empty(0) for _, job in self._extends if job.pooler}
+        batch, self._hidden = worker.forward(*spans, _given_rows(plan, worker), demands, read)
 
         self._works = self._decodes + self._extends
         self._guided = [(work, job) for work, job in self._works if job.guide is not None and work.samples]
@@ -73,8 +75,10 @@ class Flight:
         self.pad_rows = batch.rows - self.real_rows
 
         row = self.real_rows
-        for work in reversed(plan.extends):
+        for work, job in reversed(self._extends):
             row -= work.span.count
+            if job.pooler is not None:
+                job.pooler.add(work.span.context, read[taps[job.pooler.layer]][row : row + work.span.count])
             if work.request.scoring is not None:
                 self._score_prompt(work, row, work.request.scoring)
 

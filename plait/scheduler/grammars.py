@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from plait.errors import RequestError
+from plait.model.evo2_files import byte_tokenizer
 from plait.model.source import ModelSource
 from plait.scheduler.guide import Vocabulary
 
@@ -15,10 +16,10 @@ THREADS = 4
 
 def _load_vocabulary(source: ModelSource) -> Vocabulary:
     path = source.folder / "tokenizer.json" if source.folder else None
-    if path is None or not path.is_file():
+    if not source.is_evo2 and (path is None or not path.is_file()):
         raise RequestError("structured output needs the model's tokenizer.json")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = byte_tokenizer() if source.is_evo2 or path is None else path.read_text(encoding="utf-8-sig")
         return Vocabulary(LLTokenizer(text, n_vocab=source.vocab_size, eos_token=list(source.eos_token_ids) or None))
     except (OSError, ValueError) as error:
         raise RequestError(f"structured output cannot use this model's tokenizer: {error}") from error

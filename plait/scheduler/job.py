@@ -14,6 +14,7 @@ from plait.layers.sampler import SampleBatch
 from plait.scheduler.guide import Guide
 from plait.scheduler.messages import NewRequest
 from plait.scheduler.policy import Work
+from plait.scheduler.readout import Pooler
 from plait.scheduler.request import Request
 from plait.scheduler.transfer import upload
 
@@ -33,6 +34,8 @@ class Job:
         sampling = new.sampling
         self.request = request = Request(new)
         self.arrival = arrival
+        self.packed_scores = new.packed_scores
+        self.pooler = Pooler(new.readout, len(new.prompt)) if new.readout else None
         self.queue_time: float | None = None
         self.guide = guide
         self.drafts: Sequence[int] = ()  # those after its last retired token; only a guide needs them

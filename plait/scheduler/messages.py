@@ -40,6 +40,13 @@ class Embeds(Struct, frozen=True):
     placeholder: int
 
 
+class Readout(Struct, frozen=True):
+    """A layer's activations over the prompt, to be returned."""
+
+    layer: str  # one of `Ready.layers`
+    pooling: Literal["mean", "last", "none"]
+
+
 class NewRequest(Struct, tag=True):
     """One sequence to generate. A client's `n` choices are `n` of these."""
 
@@ -51,6 +58,8 @@ class NewRequest(Struct, tag=True):
     revisits: tuple[int, ...] = ()  # prefix lengths that later prompts are likely to share
     cache_salt: str | None = None
     embeds: Embeds | None = None
+    readout: Readout | None = None  # only with max_tokens 0
+    packed_scores: bool = False  # return the prompt's logprobs as `Output.floats`, with no alternatives
 
 
 class Abort(Struct, tag=True):
@@ -78,6 +87,7 @@ class Output(Struct, array_like=True, omit_defaults=True):
     cached_tokens: int = 0  # in the first output
     error: str | None = None
     queue_time: float = 0.0  # in the first output: seconds from its arrival to its first step
+    floats: bytes = b""  # in the first output: a readout or packed scores, as float32
 
 
 class Stats(Struct):
@@ -111,6 +121,7 @@ class Ready(Struct, tag=True):
     vocab_size: int
     max_num_seqs: int
     pages: int = 0  # in the whole pool, which bounds what its prefix cache remembers
+    layers: tuple[str, ...] = ()  # that a readout may name
 
 
 class Failed(Struct, tag=True):

@@ -33,8 +33,9 @@ class Placement(NamedTuple):
             return None
         if world != options.ranks:
             raise PlaitError(
-                f"torchrun started {world} processes, but --tensor-parallel-size {options.tensor_parallel_size} and "
-                f"--data-parallel-size {options.data_parallel_size} need {options.ranks}"
+                f"torchrun started {world} processes, but --tensor-parallel-size {options.tensor_parallel_size}, "
+                f"--data-parallel-size {options.data_parallel_size} and "
+                f"--context-parallel-size {options.context_parallel_size} need {options.ranks}"
             )
         return place
 

@@ -168,7 +168,7 @@ class Policy:
                 break
             # Prefill and decode round differently, so for equal bits generated tokens go through decode again.
             end = request.prompt_length if self._deterministic else len(request.tokens)
-            hit = self._cache.find(request, end - 1) if self._cache else Hit()
+            hit = self._cache.find(request, end - 1) if self._cache and request.may_resume else Hit()
             if self._follow(request, end, hit, writers):
                 followers.append(self.waiting.popleft())
                 continue
@@ -192,7 +192,7 @@ class Policy:
 
     def _follow(self, request: Request, end: int, hit: Hit, writers: dict[bytes, Work]) -> bool:
         """Whether `request` should wait one step, because this one leaves it a longer hit than `hit`."""
-        if not writers:
+        if not writers or not request.may_resume:
             return False
         keys = page_keys(request, end - 1)
         for position in range(len(keys) * PAGE, hit.length, -PAGE):

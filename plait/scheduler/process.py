@@ -68,16 +68,16 @@ def loop(engine: Engine, replica: int, socket: zmq.Socket[bytes]) -> NoReturn:
     socket.send(encoder.encode(engine.ready))
     while True:
         arrived = []
-        if ranks.team.rank == 0:
+        if ranks.lockstep.rank == 0:
             if not engine.busy:
                 socket.poll()
             while socket.get(zmq.EVENTS) & _READABLE:  # type: ignore[operator]
                 arrived.append(socket.recv())
-        for addressee, messages in map(decoder.decode, ranks.team.broadcast(arrived)):
+        for addressee, messages in map(decoder.decode, ranks.lockstep.broadcast(arrived)):
             if addressee == replica:
                 engine.apply(messages)
         step = engine.step()  # also after the last abort, which changes the gauges
-        if ranks.replica.rank == 0:
+        if ranks.cohort.rank == 0:
             socket.send(encoder.encode(step))
 
 
@@ -116,7 +116,7 @@ def run(launch: Launch) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(launch,), daemon=True).start()
     options, rank = launch.options, launch.place.rank
-    replica, within = divmod(rank, options.tensor_parallel_size)
+    replica, within = divmod(rank, options.replica_size)
     log_to_stderr(rank if options.ranks > 1 else None, logging.WARNING if within else logging.INFO)
 
     # Only here: the API process imports this module, but not torch.

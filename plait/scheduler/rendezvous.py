@@ -50,13 +50,19 @@ def form_groups(options: EngineOptions, place: Placement, world: Group) -> Ranks
                     own = Group(members.index(place.rank), len(members), devices, hosts)
         return own
 
-    everyone, size = range(options.ranks), options.tensor_parallel_size
+    everyone, size = range(options.ranks), options.replica_size
     if options.deterministic and on_gpu and len(kinds := sorted(set(world.texts(torch.cuda.get_device_name())))) > 1:
         raise PlaitError(
             f"--deterministic needs GPUs of one kind, not {' and '.join(kinds)}: they round differently, so a "
             "request's bits would depend on where it ran"
         )
     replica = group_among(everyone[first : first + size] for first in everyone[::size])
+    if (width := options.context_parallel_size) > 1:  # neighbours share a context, and so adjacent channels
+        context = group_among(everyone[first : first + width] for first in everyone[::width])
+        tensor = group_among(
+            everyone[first + i : first + size : width] for first in everyone[::size] for i in range(width)
+        )
+        return Ranks(tensor, Group(), tensor, context, replica, options.context_parallel_order == "zigzag")
     if not options.enable_dp_attention:
         return Ranks(replica, Group(), replica)
     return Ranks(replica, group_among(everyone[first::size] for first in range(size)), world)

@@ -21,6 +21,7 @@ class Request:
         self.stop_ids = frozenset(new.sampling.stop_token_ids)
         self.tokens = array("i", new.prompt)  # the prompt, then every token retired so far
         self.embeds = PromptEmbeds(new.embeds, new.prompt) if new.embeds else None
+        self.readout = new.readout
         self.prompt_length = len(new.prompt)
         self.max_length = self.prompt_length + new.sampling.max_tokens
         self.keys: list[bytes] = []  # of its whole pages, as far as the cache has needed them
@@ -46,6 +47,11 @@ class Request:
     def scoring(self) -> int | None:
         """How many alternatives its prompt logprobs need, if they are wanted and have not been delivered."""
         return None if self.generated else self.sampling.prompt_logprobs
+
+    @property
+    def may_resume(self) -> bool:
+        """A readout of all its rows needs them all computed."""
+        return self.readout is None or self.readout.pooling == "last"
 
     def extend(self, tokens: Sequence[int]) -> FinishReason | None:
         """Appends `tokens` as far as the first stop id, and says whether the request has ended."""

@@ -51,12 +51,12 @@ class WarmUp:
         tuner = self.model.runtime.tuner
         self.compile()
         for step in self.steps():
-            self.model.runtime.ranks.team.barrier()  # ranks tune at their own pace, and a kernel's wait is bounded
+            self.model.runtime.ranks.lockstep.barrier()  # ranks tune at their own pace, and a kernel's wait is bounded
             with tuner.measuring():
                 self.forward(*step)
         if tuner.measured:  # a kernel's choice can change what its successor is given
             self.compile()
-        self.model.runtime.ranks.team.barrier()
+        self.model.runtime.ranks.lockstep.barrier()
         torch.cuda.reset_peak_memory_stats()
         before, seats = torch.cuda.memory_allocated(), len(self.builder.cursors)
         self.forward(self._decodes(seats), [])

@@ -17,6 +17,7 @@ from plait.layers.kernels.launch import CompilationCounter
 from plait.layers.ranks import Ranks
 from plait.model.arena import Arena, Layout
 from plait.model.load import load_model
+from plait.model.model import Tap
 from plait.model.runner import Runner
 from plait.options import EngineOptions
 from plait.scheduler.builder import BatchBuilder, Demand, Shape
@@ -46,7 +47,7 @@ class Worker:
         runtime = self.model.runtime
         self.device, on_gpu = runtime.device, runtime.device.type == "cuda"
         self.ranks = ranks = runtime.ranks
-        graphs = on_gpu and not options.enforce_eager and ranks.replica.capturable and ranks.peers.capturable
+        graphs = on_gpu and not options.enforce_eager and ranks.cohort.capturable and ranks.peers.capturable
         if ranks.replica.size > 1:
             fuse(self.model.communicator, self.model.norm, graphs=graphs, forced=shares_gpu())
         seats = options.max_num_seqs or DEFAULT_SEATS[self.device.type]
@@ -59,7 +60,7 @@ class Worker:
         if on_gpu:
             activations = WarmUp(self.model, layout, self.builder, max_rows, torch.cuda.mem_get_info()[0]).run()
         logits = 4 * 4 * max(seats * runtime.decode_width, 256) * self.model.vocab_size
-        (pool,) = ranks.team.least(self._pool_bytes(options, activations + logits))
+        (pool,) = ranks.lockstep.least(self._pool_bytes(options, activations + logits))
         self.limits = self._fit(options, layout, pool, seats, max_rows)
         self.runner = Runner(self.model, Arena(layout, self.limits.blocks, self.device))
 
@@ -74,7 +75,7 @@ class Worker:
                 "Loaded in %.1f s; compiled and tuned %d launches in %.1f s; captured %d graphs in %.1f s",
                 loaded - started, runtime.tuner.measured, warm - loaded, len(self.shapes), time.monotonic() - warm,
             )  # fmt: skip
-        ranks.team.barrier()
+        ranks.lockstep.barrier()
         self._counter: CompilationCounter | None = None
 
     def agree(self, own: Demand) -> list[Demand]:
@@ -88,10 +89,11 @@ class Worker:
         extends: Sequence[Span],
         given: GivenRows | None = None,
         demands: Sequence[Demand] = (),
+        read: dict[Tap, Tensor] | None = None,
     ) -> tuple[ForwardBatch, Tensor]:
         """Launches a step. Real rows start at row 0, in the spans' order; both results last until the next call."""
         rows, decoding, extending = Shape.of(decodes, extends)
-        eager = given is not None
+        eager = given is not None or bool(read)
         for (its_rows, its_decodes, its_extends), its_eager, _ in demands:
             rows, decoding, extending = max(rows, its_rows), max(decoding, its_decodes), max(extending, its_extends)
             eager |= its_eager
@@ -102,7 +104,7 @@ class Worker:
         )
         padded = None if eager else next(fitting, None)
         batch = self.builder.build(decodes, extends, padded, [demand.shape.rows for demand in demands], given)
-        return batch, self.runner.forward(batch, eager=padded is None)
+        return batch, self.runner.forward(batch, eager=padded is None, read=read)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden)

@@ -49,6 +49,7 @@ class Choice:
         self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprob] | None = None
+        self.floats = b""  # its readout or packed scores
         self.stop_reason: str | int | None = None  # the stop string, or one of the request's own stop ids
         self._params = params
         self._detokenizer = detokenizer
@@ -60,7 +61,7 @@ class Choice:
         """If the delta finishes and the output did not, the caller aborts the request."""
         if not self.generated:
             self.cached_tokens = min(output.cached_tokens, len(self.request.prompt))
-            self.prompt_logprobs = output.prompt_logprobs
+            self.prompt_logprobs, self.floats = output.prompt_logprobs, output.floats
         stops, parser = self._stops, self._parser
         finish: str | None = output.finish_reason
         text, count = "", 0

@@ -67,7 +67,7 @@ class EngineClient:
     def send(self, messages: Sequence[NewRequest | Abort]) -> None:
         """Never blocks. The messages for one replica reach it together, before one step."""
         for replica, batch in self._balancer.assign(messages).items() if self._balancer else [(0, messages)]:
-            leader = 0 if self._options.enable_dp_attention else replica * self._options.tensor_parallel_size
+            leader = 0 if self._options.enable_dp_attention else replica * self._options.replica_size
             self._reach(identity(leader), msgspec.msgpack.encode((replica, batch)))  # a loss shows in `receive`
 
     async def receive(self) -> list[Message]:
@@ -136,7 +136,7 @@ class EngineClient:
 
     def _accept(self, rank: int, message: Message) -> list[Message]:
         if isinstance(message, StepOutput):
-            replica = rank // self._options.tensor_parallel_size
+            replica = rank // self._options.replica_size
             return [self._balancer.account(replica, message) if self._balancer else message]
         if isinstance(message, Failed):
             self._failure = message

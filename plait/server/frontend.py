@@ -49,7 +49,10 @@ class Prompt:
 
 class Frontend:
     def __init__(self, options: EngineOptions, source: ModelSource, chat_template: str | None) -> None:
-        if source.folder is not None and (source.folder / "tokenizer.json").is_file():
+        self.is_evo2 = source.is_evo2
+        if source.is_evo2:
+            self.tokenizer = Tokenizer.of_bytes()
+        elif source.folder is not None and (source.folder / "tokenizer.json").is_file():
             self.tokenizer = Tokenizer.load(source.folder)
         elif options.load_format == "dummy":
             self.tokenizer = Tokenizer.generate(source.vocab_size)
@@ -62,8 +65,14 @@ class Frontend:
         named_tokens = self.tokenizer.named_tokens
         self.templates = {name: ChatTemplate(text, named_tokens) for name, text in sources.items() if text}
         self.grammars = Grammars(self.tokenizer)
-        self.vocab_size, self._hidden_size = source.vocab_size, source.hidden_size
+        self.vocab_size, self.hidden_size = source.vocab_size, source.hidden_size
         self.max_model_len = source.max_position_embeddings  # until the engine has said what fits
+        self.layers: tuple[str, ...] = ()  # and which can be embedded
+        named_bos = (
+            self.tokenizer.backend.token_to_id(named_tokens["bos_token"]) if "bos_token" in named_tokens else None
+        )
+        bos = source.config.get("bos_token_id") if named_bos is None else named_bos
+        self.bos_id: int | None = bos if type(bos) is int else None
         eos = {*source.eos_token_ids, self.tokenizer.eos_id}
         self._eos_ids = {token for token in eos if token is not None and 0 <= token < self.vocab_size}
         config = source.generation_config
@@ -101,7 +110,7 @@ class Frontend:
         """`embeds` are the whole prompt if there is no other, and else take the places of its `placeholder`s."""
         if embeds is None and placeholder is not None:
             raise invalid("placeholder_token_id", f"needs {EMBEDS}")
-        rows = None if embeds is None else rows_of(embeds, self._hidden_size)
+        rows = None if embeds is None else rows_of(embeds, self.hidden_size)
         if rows is not None and not prompt and placeholder is None:
             # Penalties and drafts need an id at every position. This is one that a model hardly ever generates.
             filler = min((t for t in self.tokenizer.special_ids - self._eos_ids if t < self.vocab_size), default=0)

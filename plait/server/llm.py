@@ -5,11 +5,13 @@ import operator
 import os
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
+import numpy as np
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -21,12 +23,16 @@ from plait.scheduler.messages import Abort, Failed, Logprob, NewRequest, Ready, 
 from plait.server.choice import Choice, Delta
 from plait.server.client import EngineClient, Message
 from plait.server.conversation import Conversation
+from plait.server.embedding import Embedding, EmbedFields
 from plait.server.frontend import Frontend, Prompt
 from plait.server.params import SamplingParams
 from plait.server.parsing.blocks import gather, text_of
-from plait.server.schema import invalid
+from plait.server.schema import Schema, invalid
+from plait.server.scoring import Score, ScoreFields, Scoring
 
-PromptLike = str | Sequence[int] | Mapping[str, Any]
+Fields = TypeVar("Fields", bound=Schema)
+Given = str | Sequence[int]
+PromptLike = Given | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -85,7 +91,7 @@ class LLM:
             close()
             raise
         assert isinstance(ready, Ready)
-        self._frontend.max_model_len = ready.max_model_len
+        self._frontend.max_model_len, self._frontend.layers = ready.max_model_len, ready.layers
 
     def generate(
         self, prompts: PromptLike | Sequence[PromptLike], sampling_params: Params = None, *, use_tqdm: bool = True
@@ -123,6 +129,26 @@ class LLM:
         ]
         return self._run(prepared, [None] * len(batch), params, use_tqdm)
 
+    def score(self, sequences: Given | Sequence[Given], *, use_tqdm: bool = True, **fields: Any) -> list[Score]:
+        """The log-likelihood of one sequence or many, each a text or token ids. Shared prefixes are computed once.
+
+        `fields` are those of /v1/score: `reduce`, `prepend_bos`, `average_reverse_complement` and `per_token`.
+        """
+        scoring = Scoring(self._frontend, _sequences(sequences, "sequences"), _parsed(ScoreFields, fields))
+        self._generate(scoring.choices, use_tqdm, "Scoring")
+        return scoring.scores()
+
+    def embed(
+        self, inputs: Given | Sequence[Given], *, use_tqdm: bool = True, **fields: Any
+    ) -> list[NDArray[np.float32]]:
+        """An array for each input: [hidden], or [tokens, hidden] with no pooling.
+
+        `fields` are those of /v1/embeddings: `layer` and `pooling`.
+        """
+        embedding = Embedding(self._frontend, _sequences(inputs, "input"), _parsed(EmbedFields, fields))
+        self._generate(embedding.choices, use_tqdm, "Embedding")
+        return embedding.vectors()
+
     def _receive(self) -> list[Message]:
         messages = self._engine.wait()
         if isinstance(messages[-1], Failed):
@@ -155,11 +181,11 @@ class LLM:
             results.append(RequestOutput(text, prompt.tokens, outputs, scores, first.cached_tokens))
         return results
 
-    def _generate(self, choices: list[Choice], show: bool) -> dict[Choice, list[Delta]]:
+    def _generate(self, choices: list[Choice], show: bool, doing: str = "Generating") -> dict[Choice, list[Delta]]:
         engine = self._engine
         running = {choice.request.id: choice for choice in choices}
         deltas: dict[Choice, list[Delta]] = {choice: [] for choice in choices}
-        columns = (TextColumn("Generating"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        columns = (TextColumn(doing), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
         speed = TextColumn("{task.fields[speed]:,.0f} tokens/s")
         try:
             with Progress(*columns, speed, console=Console(stderr=True), disable=not show, refresh_per_second=4) as bar:
@@ -174,7 +200,7 @@ class LLM:
                             raise PlaitError(output.error)
                         choice = running[output.id]
                         deltas[choice].append(delta := choice.advance(output))
-                        tokens += len(delta.tokens)
+                        tokens += len(delta.tokens) or len(choice.request.prompt)
                         if delta.finish_reason:
                             del running[output.id]
                             if not output.finish_reason:  # a stop string ends it only here
@@ -197,11 +223,23 @@ def _parts(prompt: Any) -> tuple[str | list[int] | None, Any, int | None]:
     return tokens, prompt.get("prompt_embeds"), None if placeholder is None else int(placeholder)
 
 
-def _text_or_tokens(prompt: Any) -> str | list[int]:
+def _sequences(given: Any, field: str) -> list[str | list[int]]:
+    batch = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    single = batch and isinstance(batch[0], Integral)
+    return [_text_or_tokens(sequence, field) for sequence in ([batch] if single else batch)]
+
+
+def _parsed(schema: type[Fields], fields: dict[str, Any]) -> Fields:
+    if unknown := sorted(fields.keys() - schema.model_fields.keys()):
+        raise invalid(unknown[0], f"is not one of {', '.join(schema.model_fields)}")
+    return schema.parse(fields)
+
+
+def _text_or_tokens(prompt: Any, field: str = "prompt") -> str | list[int]:
     try:
         return prompt if isinstance(prompt, str) else [operator.index(token) for token in prompt]
     except TypeError:
-        raise invalid("prompt", "should be a string or a sequence of token ids") from None
+        raise invalid(field, "should be a string or a sequence of token ids") from None
 
 
 def _for_each(params: SamplingParams | Sequence[SamplingParams], count: int) -> list[SamplingParams]:

@@ -13,6 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from plait.errors import PlaitError
 from plait.model.config import read_json
+from plait.model.evo2_files import byte_tokenizer
 
 # Byte-level vocabularies write the printable bytes as themselves, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -65,6 +66,11 @@ class Tokenizer:
         if (template := folder / "chat_template.jinja").is_file():
             config["chat_template"] = read_text(template)
         return cls(backend, config)
+
+    @classmethod
+    def of_bytes(cls) -> Self:
+        backend = tokenizers.Tokenizer.from_str(byte_tokenizer())
+        return cls(backend, dict.fromkeys(("bos_token", "eos_token"), backend.id_to_token(0)))
 
     @classmethod
     def generate(cls, vocab_size: int) -> Self:

@@ -45,7 +45,7 @@ def test_a_rank_reads_only_its_share(tmp_path):
     write_checkpoint(tmp_path, "moe", hybrid_override_pattern="M-*E")
 
     def values_read(*sizes, rank=0):
-        with mock.patch.object(loaders, "_copy_kept", wraps=loaders._copy_kept) as copy:
+        with mock.patch.object(loaders, "copy_kept", wraps=loaders.copy_kept) as copy:
             load(tmp_path, *sizes, rank=rank)
         return sum(call.args[1].numel() for call in copy.call_args_list)
 

@@ -51,7 +51,8 @@ def test_the_openapi_description_fits_real_requests_and_replies(script):
         "/tokenize": {"prompt": "a"},
         "/detokenize": {"tokens": [9]},
     }
-    assert bodies.keys() == {path for path, methods in description["paths"].items() if "post" in methods}
+    unscripted = {"/v1/score", "/v1/embeddings", "/biology/arc/evo2/generate"}  # see test_analysis.py
+    assert bodies.keys() | unscripted == {path for path, methods in description["paths"].items() if "post" in methods}
     for path, body in bodies.items():
         operation = description["paths"][path]["post"]
         check(body, operation["requestBody"])

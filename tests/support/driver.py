@@ -3,6 +3,7 @@
 import itertools
 import random
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from plait.options import EngineOptions
 from plait.scheduler.engine import Engine
 from plait.scheduler.messages import Embeds, NewRequest, Sampling
+from tests.support.evo2 import evo2_outputs
 from tests.support.reference import reference_logits
 
 TOLERANCE = 2e-4
@@ -27,6 +29,7 @@ class Reply:
     cached_tokens: int | None = None
     finish_reason: str | None = None
     error: str | None = None
+    floats: bytes = b""
     outputs: int = 0
 
 
@@ -51,11 +54,23 @@ class Driver:
         self.pool._take_block = take_poisoned
 
     def submit(
-        self, prompt, max_tokens=4, *, grammar=None, reasoning=None, revisits=(), salt=None, embed=(), **sampling
+        self,
+        prompt,
+        max_tokens=4,
+        *,
+        grammar=None,
+        reasoning=None,
+        revisits=(),
+        salt=None,
+        embed=(),
+        readout=None,
+        **sampling,
     ):
         """The tokens at the positions `embed` reach the engine as placeholders, with their embeddings."""
         sampling = Sampling(max_tokens, **{"logprobs": 0} | sampling)
-        request = NewRequest(next(self._ids), list(prompt), sampling, grammar, reasoning, revisits, salt)
+        request = NewRequest(
+            next(self._ids), list(prompt), sampling, grammar, reasoning, revisits, salt, readout=readout
+        )
         self.replies[request.id] = reply = Reply(request)
         if embed:
             rows = embeddings(self.folder)[[prompt[position] for position in embed]]
@@ -75,6 +90,7 @@ class Driver:
             reply = self.replies[output.id]  # nothing may follow an end or an abort
             if not reply.outputs:
                 reply.prompt_logprobs, reply.cached_tokens = output.prompt_logprobs, output.cached_tokens
+                reply.floats = output.floats
             reply.outputs += 1
             reply.tokens += output.tokens
             reply.logprobs += output.logprobs or []
@@ -104,11 +120,17 @@ class Driver:
             tokens = prompt + reply.tokens
             assert reply.error is None
             assert len(reply.tokens) == reply.request.sampling.max_tokens or reply.finish_reason == "stop"
-            reference = reference_logits(self.folder, tokens)[:-1].log_softmax(1)
+            reference = expected_logits(self.folder, tokens)[:-1].log_softmax(1)
             wanted = reference.gather(1, torch.tensor(tokens[1:], dtype=torch.int64)[:, None])[:, 0].tolist()
             assert values(reply.logprobs) == pytest.approx(wanted[len(prompt) - 1 :], abs=TOLERANCE)
             if reply.request.sampling.prompt_logprobs is not None:
                 assert values(reply.prompt_logprobs) == pytest.approx(wanted[: len(prompt) - 1], abs=TOLERANCE)
+
+
+def expected_logits(folder, tokens):
+    return (
+        evo2_outputs(folder, tokens)["logits"] if any(Path(folder).glob("*.pt")) else reference_logits(folder, tokens)
+    )
 
 
 def embeddings(folder):

@@ -47,7 +47,10 @@ def featurise_twin(p: Tensor, weight: Tensor, windows: Tensor, batch: ForwardBat
 
 
 @triton.jit
-def past_input(x, ring, cached, i, inside, X_STRIDE: tl.constexpr, RING_STRIDE: tl.constexpr, RING: tl.constexpr):
+def past_input(
+    x: tl.tensor, ring: tl.tensor, cached: tl.tensor, i: tl.tensor, inside: tl.tensor,
+    X_STRIDE: tl.constexpr, RING_STRIDE: tl.constexpr, RING: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The input at offset i from the sequence's first new token: a row of x, or of the ring when i < 0."""
     new = tl.load(x + i.to(tl.int64) * X_STRIDE, mask=inside & (i >= 0), other=0)
     old = tl.load(ring + (cached + i) % RING * RING_STRIDE, mask=inside & (i < 0) & (cached + i >= 0), other=0)
@@ -56,10 +59,11 @@ def past_input(x, ring, cached, i, inside, X_STRIDE: tl.constexpr, RING_STRIDE: 
 
 @triton.jit(do_not_specialize=["sequences"])
 def _featurise(
-    p, weight, windows, gate, u, table, sequences, slot_stride,
-    C: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, DECODE: tl.constexpr,
-    TILE: tl.constexpr, UNROLL: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+    p: tl.tensor, weight: tl.tensor, windows: tl.tensor, gate: tl.tensor, u: tl.tensor, table: tl.tensor,
+    sequences: tl.tensor, slot_stride: tl.tensor,
+    C: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, DECODE: tl.constexpr, TILE: tl.constexpr,
+    UNROLL: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     """A program walks TILE tokens of BLOCK channels. Its tuples run token by token, with the three thirds of each."""
     blocks: tl.constexpr = (C + BLOCK - 1) // BLOCK
     if DECODE:
@@ -72,14 +76,14 @@ def _featurise(
     inside = channel < C
     window = windows + tl.load(record + SOURCE).to(tl.int64) * slot_stride + channel
     p += row * (3 * C) + channel
-    taps = ()
+    taps: tl.tuple = ()
     for j in tl.static_range(3 * TAPS):
         taps += (tl.load(weight + j * C + channel, mask=inside).to(tl.float32),)
     first = tile * TILE
     busy = (first >= 0) & (first < tokens)
     if not DECODE:
         chain(PDL)
-    history = ()
+    history: tl.tuple = ()
     for k in tl.static_range(1 - TAPS, 0):
         for j in tl.static_range(3):
             history += (past_input(p + j * C, window + j * C, cached, first + k, inside & busy, 3 * C, 3 * C, RING),)
@@ -95,7 +99,8 @@ def _featurise(
                 at = p + tl.cast(start + i, tl.int64) * (3 * C) + j * C
                 inputs += (tl.load(at, mask=inside & (start + i < tokens)),)
         for i in tl.static_range(UNROLL):
-            z, mask = (), inside & (start + i < tokens)
+            z: tl.tuple = ()
+            mask = inside & (start + i < tokens)
             for j in tl.static_range(3):
                 total = taps[j] * inputs[3 * i + j].to(tl.float32)
                 for k in tl.static_range(1, TAPS):
@@ -111,7 +116,7 @@ def _featurise(
     if not DECODE and tile == 0:  # only this program reads the old window, so it alone may replace it
         for stop in range(tl.load(record + STOPS)):
             position, slot = read_stop(record, stop)
-            kept = ()
+            kept: tl.tuple = ()
             for k in tl.static_range(1 - TAPS, 0):
                 for j in tl.static_range(3):
                     offset = position - cached + k

@@ -51,10 +51,11 @@ def gated_fir_twin(gate: Tensor, u: Tensor, h: Tensor, bias: Tensor, rings: Tens
 
 @triton.jit(do_not_specialize=["sequences"])
 def _fir_extend(
-    gate, u, h, bias, rings, out, table, sequences, slot_stride,
-    G: tl.constexpr, W: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr, LAGS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+    gate: tl.tensor, u: tl.tensor, h: tl.tensor, bias: tl.tensor, rings: tl.tensor, out: tl.tensor, table: tl.tensor,
+    sequences: tl.tensor, slot_stride: tl.tensor,
+    G: tl.constexpr, W: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
+    LAGS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     """A chunk of outputs depends on its own inputs and on the LAGS chunks before."""
     blocks: tl.constexpr = (W + BLOCK - 1) // BLOCK
     s, tile = find_tile(table, sequences, tl.program_id(0) // (G * blocks), ROW, CHUNKS * CHUNK, 2)
@@ -66,7 +67,7 @@ def _fir_extend(
     if (tile < 0) | (first >= tokens) | (tokens == 0):
         return
 
-    matrices = ()  # for the oldest chunk first
+    matrices: tl.tuple = ()  # for the oldest chunk first
     for lag in tl.static_range(LAGS + 1):
         k = (LAGS - lag) * CHUNK + t - tl.arange(0, CHUNK)[None, :]
         matrices += (tl.load(h + group * TAPS + k, mask=(k >= 0) & (k < TAPS), other=0),)
@@ -74,7 +75,7 @@ def _fir_extend(
     cells, at = group * RING * W + w, row * (G * W) + group * W + w
     ring = rings + tl.load(record + SOURCE).to(tl.int64) * slot_stride + cells
     oldest = 1 - TAPS + tl.maximum(first, 0)  # the ring holds nothing earlier
-    inputs = ()
+    inputs: tl.tuple = ()
     for lag in tl.static_range(LAGS):
         before = first - (LAGS - lag) * CHUNK + t
         inputs += (past_input(u + at, ring, cached, before, inside & (before >= oldest), G * W, W, RING),)
@@ -93,7 +94,7 @@ def _fir_extend(
     if tile == 0:  # only this program reads the old ring, so it alone may replace it
         for stop in range(tl.load(record + STOPS)):
             position, slot = read_stop(record, stop)
-            kept = ()
+            kept: tl.tuple = ()
             for lag in tl.static_range(LAGS):
                 age = 1 + lag * CHUNK + t
                 offset = position - cached - age
@@ -107,10 +108,11 @@ def _fir_extend(
 
 @triton.jit
 def _fir_decode(
-    gate, u, h, bias, rings, out, table, slot_stride,
+    gate: tl.tensor, u: tl.tensor, h: tl.tensor, bias: tl.tensor, rings: tl.tensor, out: tl.tensor, table: tl.tensor,
+    slot_stride: tl.tensor,
     G: tl.constexpr, W: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """The history's share of each output is summed while the projection is still running."""
     blocks: tl.constexpr = (W + BLOCK - 1) // BLOCK
     record = table + tl.program_id(0) // (G * blocks) * RECORD
@@ -121,13 +123,14 @@ def _fir_decode(
     h += group * TAPS
     held = inside[None, :] & (age < TAPS) & (age <= cached)
     history = tl.load(ring[None, :] + (cached - age) % RING * W, mask=held, other=0).to(tl.float32)
-    sums, taps = (), ()
+    sums: tl.tuple = ()
+    taps: tl.tuple = ()
     for i in tl.static_range(WIDTH):
         sums += (tl.sum(history * tl.load(h + age + i, mask=age + i < TAPS, other=0).to(tl.float32), 0),)
         taps += (tl.load(h + i, mask=i < TAPS, other=0).to(tl.float32),)
     skip = tl.load(bias + group * W + w, mask=inside, other=0).to(tl.float32)
     chain(PDL)
-    new = ()
+    new: tl.tuple = ()
     for i in tl.static_range(WIDTH):
         at, live = (row + i) * (G * W) + group * W + w, inside & (i < tokens)
         value = tl.load(u + at, mask=live, other=0)

@@ -75,8 +75,8 @@ def gated_modal_twin(
 
 
 @triton.jit
-def _load_modes(at, mask, C: tl.constexpr, M: tl.constexpr, EXP: tl.constexpr):
-    values = ()
+def _load_modes(at: tl.tensor, mask: tl.tensor, C: tl.constexpr, M: tl.constexpr, EXP: tl.constexpr) -> tl.tensor:
+    values: tl.tuple = ()
     for m in tl.static_range(M):
         value = tl.load(at + m * C, mask=mask, other=0)
         if EXP:
@@ -86,23 +86,23 @@ def _load_modes(at, mask, C: tl.constexpr, M: tl.constexpr, EXP: tl.constexpr):
 
 
 @triton.jit
-def _step(state, poles, value, M: tl.constexpr):
-    after = ()
+def _step(state: tl.tensor, poles: tl.tensor, value: tl.tensor, M: tl.constexpr) -> tl.tensor:
+    after: tl.tuple = ()
     for m in tl.static_range(M):
         after += (tl.fma(poles[m], state[m], value),)
     return after
 
 
 @triton.jit
-def _select(condition, state, otherwise, M: tl.constexpr):
-    chosen = ()
+def _select(condition: tl.tensor, state: tl.tensor, otherwise: tl.tensor, M: tl.constexpr) -> tl.tensor:
+    chosen: tl.tuple = ()
     for m in tl.static_range(M):
         chosen += (tl.where(condition, state[m], otherwise[m]),)
     return chosen
 
 
 @triton.jit
-def _output(state, residues, y, M: tl.constexpr):
+def _output(state: tl.tensor, residues: tl.tensor, y: tl.tensor, M: tl.constexpr) -> tl.tensor:
     for m in tl.static_range(M):
         y = tl.fma(residues[m], state[m], y)
     return y
@@ -110,13 +110,15 @@ def _output(state, residues, y, M: tl.constexpr):
 
 @triton.jit
 def _run(
-    state, poles, residues, skip, gate, u, out, at, inside, first, last,
+    state: tl.tensor, poles: tl.tensor, residues: tl.tensor, skip: tl.tensor, gate: tl.tensor, u: tl.tensor,
+    out: tl.tensor, at: tl.tensor, inside: tl.tensor, first: tl.tensor, last: tl.tensor,
     C: tl.constexpr, M: tl.constexpr, OUTPUT: tl.constexpr, UNROLL: tl.constexpr,
-):  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """Takes the state through tokens first to last − 1, which are a multiple of UNROLL."""
     for start in range(first, last, UNROLL):
         rows = at + tl.cast(start, tl.int64) * C
-        values, gates = (), ()
+        values: tl.tuple = ()
+        gates: tl.tuple = ()
         for i in tl.static_range(UNROLL):
             values += (tl.load(u + rows + i * C, mask=inside, other=0),)
             if OUTPUT:
@@ -132,10 +134,11 @@ def _run(
 
 @triton.jit(do_not_specialize=["sequences"])
 def _modal_walk(
-    gate, u, log_poles, residues, bias, carried, out, table, sequences,
-    C: tl.constexpr, M: tl.constexpr, CHUNK: tl.constexpr, OUTPUT: tl.constexpr,
-    BLOCK: tl.constexpr, UNROLL: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+    gate: tl.tensor, u: tl.tensor, log_poles: tl.tensor, residues: tl.tensor, bias: tl.tensor, carried: tl.tensor,
+    out: tl.tensor, table: tl.tensor, sequences: tl.tensor,
+    C: tl.constexpr, M: tl.constexpr, CHUNK: tl.constexpr, OUTPUT: tl.constexpr, BLOCK: tl.constexpr,
+    UNROLL: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     """One chunk: with OUTPUT from the state in `carried`, and without it from zero to a state that it leaves there."""
     blocks: tl.constexpr = (C + BLOCK - 1) // BLOCK
     tile, channel = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -162,9 +165,10 @@ def _modal_walk(
 
 @triton.jit
 def _modal_carry(
-    log_poles, added, carried, states, table, slot_stride,
+    log_poles: tl.tensor, added: tl.tensor, carried: tl.tensor, states: tl.tensor, table: tl.tensor,
+    slot_stride: tl.tensor,
     CELLS: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """From what each chunk adds, the state that each starts from, and the state at each stop."""
     s, cell = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     record, inside = table + s * RECORD, cell < CELLS
@@ -180,7 +184,8 @@ def _modal_carry(
         before = tl.where(stop > 0, read_stop(record, tl.maximum(stop - 1, 0))[0], origin)
         end = tl.cdiv(position - origin, CHUNK)
         for chunk in range(tl.cdiv(before - origin, CHUNK), end, UNROLL):
-            cells, gains = at + tl.cast(chunk, tl.int64) * CELLS, ()
+            cells = at + tl.cast(chunk, tl.int64) * CELLS
+            gains: tl.tuple = ()
             for i in tl.static_range(UNROLL):
                 gains += (tl.load(added + cells + i * CELLS, mask=inside & (chunk + i < end), other=0),)
             for i in tl.static_range(UNROLL):
@@ -193,10 +198,11 @@ def _modal_carry(
 
 @triton.jit
 def _modal_decode(
-    gate, u, log_poles, residues, bias, states, tails, out, table, state_stride, tail_stride,
-    C: tl.constexpr, M: tl.constexpr, RING: tl.constexpr, FOLD: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+    gate: tl.tensor, u: tl.tensor, log_poles: tl.tensor, residues: tl.tensor, bias: tl.tensor, states: tl.tensor,
+    tails: tl.tensor, out: tl.tensor, table: tl.tensor, state_stride: tl.tensor, tail_stride: tl.tensor,
+    C: tl.constexpr, M: tl.constexpr, RING: tl.constexpr, FOLD: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
     """The tail is replayed while the projection is still running."""
     record, channel = table + tl.program_id(1) * RECORD, tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     row, tokens, cached = tl.load(record + ROW).to(tl.int64), tl.load(record + TOKENS), tl.load(record + CACHED)
@@ -206,7 +212,7 @@ def _modal_decode(
     weights = _load_modes(residues + channel, inside, C, M, False)
     state = _load_modes(checkpoint, inside & (folded > 0), C, M, False)
     skip = tl.load(bias + channel, mask=inside, other=0).to(tl.float32)
-    values = ()
+    values: tl.tuple = ()
     for k in tl.static_range(FOLD - 2 + WIDTH):
         values += (tl.load(tail + (folded + k) % RING * C, mask=inside & (folded + k < cached), other=0),)
     fold, kept = (cached + 1) // FOLD * FOLD, state

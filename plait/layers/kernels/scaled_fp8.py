@@ -21,7 +21,9 @@ def to_fp8_twin(x: Tensor, scale: Tensor) -> Tensor:
 
 
 @triton.jit
-def _to_fp8(x, scale, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _to_fp8(
+    x: tl.tensor, scale: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, factor = tl.program_id(0).to(tl.int64) * WIDTH + column, tl.load(scale)
     chain(PDL)

@@ -54,6 +54,22 @@ class Reply(ABC):
     def error_events(self, error: ApiError) -> bytes: ...
 
 
+class UnstreamedReply(Reply):
+    """Of a route that has no stream, and so is never asked for events."""
+
+    def __init__(self, choices: Sequence[Choice], model: str) -> None:
+        super().__init__(choices, model, False, "")
+
+    def events(self, delta: Delta) -> bytes:
+        raise NotImplementedError
+
+    def closing_events(self) -> bytes:
+        raise NotImplementedError
+
+    def error_events(self, error: ApiError) -> bytes:
+        raise NotImplementedError
+
+
 class ReplyResponse(Response):
     """The request is in the engine only while this runs, so a client that leaves frees its memory at once."""
 

@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from plait.server.api import chat_completions, completions, messages, responses, status, tokens
+from plait.server.api import analysis, chat_completions, completions, messages, nim, responses, status, tokens
 from plait.server.api.errors import AnthropicErrorBody, ApiError, ErrorBody
 
 _ENDPOINTS = (
@@ -16,6 +16,8 @@ _ENDPOINTS = (
     *responses.ENDPOINTS,
     *messages.ENDPOINTS,
     *tokens.ENDPOINTS,
+    *analysis.ENDPOINTS,
+    *nim.ENDPOINTS,
 )
 _REFERENCE = "#/components/schemas/"
 

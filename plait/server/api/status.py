@@ -38,6 +38,16 @@ async def health(request: Request) -> Response:
     return Response()
 
 
+class Readiness(Struct):
+    status: str
+
+
+async def readiness(request: Request) -> Response:
+    """As NVIDIA's NIM answers it."""
+    ready_service(request)
+    return json_response(Readiness("ready"))
+
+
 async def metrics(request: Request) -> Response:
     """In Prometheus's text format."""
     return Response(request.app.state.service.metrics.page(), media_type="text/plain; version=0.0.4")
@@ -67,6 +77,7 @@ def _card(service: Service, name: str) -> ModelCard:
 # Each with the type of its JSON, if it has any.
 ROUTES = (
     ("/health", health, None),
+    ("/v1/health/ready", readiness, Readiness),
     ("/metrics", metrics, None),
     ("/v1/models", models, ModelList),
     ("/v1/models/{name:path}", model, ModelCard),

@@ -1,0 +1,52 @@
+"""`plait score`: a table of the scores of a FASTA file's sequences."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+
+from plait.errors import PlaitError
+from plait.model.source import ModelSource
+from plait.options import EngineOptions
+from plait.server.fasta import FastaRecord, read_fasta
+from plait.server.scoring import ScoreFields
+
+log = logging.getLogger(__name__)
+
+BATCH_BASES = 2**23
+"""Rows are written after about this many bases. Branch points are found within a batch."""
+
+
+def run(options: EngineOptions, file: str, fields: ScoreFields) -> None:
+    """Whatever is wrong with the file is found before the model loads."""
+    records, source = read_fasta(file), ModelSource.open(options)
+    longest, shortest = (pick(records, key=lambda record: len(record.sequence)) for pick in (max, min))
+    if len(shortest.sequence) + fields.prepend_bos < 2:
+        problem = "has one base, and the first is scored only with --prepend-bos"
+        raise PlaitError(f"{file}, line {shortest.line}: {shortest.id!r} {problem}")
+    if source.is_evo2:  # whose tokens are bases
+        needed = len(longest.sequence) + fields.prepend_bos
+        if needed > (limit := options.max_model_len or source.max_position_embeddings):
+            problem = f"takes {needed} tokens, but the maximum context length is {limit}"
+            raise PlaitError(f"{file}, line {longest.line}: {longest.id!r} {problem}")
+        # Start-up tunes for every length up to the limit, which may be a million.
+        options = dataclasses.replace(options, max_model_len=options.max_model_len or needed)
+
+    from plait.server.llm import LLM
+
+    llm, done = LLM(**dataclasses.asdict(options)), 0
+    print("id\tlength\tscore", flush=True)
+    for batch in _batches(records):
+        scores = llm.score([record.sequence for record in batch], **fields.model_dump())
+        rows = (f"{r.id}\t{len(r.sequence)}\t{result.score:.9g}" for r, result in zip(batch, scores, strict=True))
+        print(*rows, sep="\n", flush=True)
+        done += len(batch)
+        log.info("Scored %d of %d sequences", done, len(records))
+
+
+def _batches(records: list[FastaRecord]) -> Iterator[list[FastaRecord]]:
+    start = bases = 0
+    for end, record in enumerate(records, 1):
+        bases += len(record.sequence)
+        if bases >= BATCH_BASES or end == len(records):
+            yield records[start:end]
+            start, bases = end, 0

@@ -1,0 +1,135 @@
+"""Scores sequences by their log-likelihood, as Evo 2's library defines it, computing shared prefixes once."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from pydantic import Field
+
+from plait.server import limits
+from plait.server.choice import Choice
+from plait.server.frontend import Frontend, Prompt
+from plait.server.params import SamplingParams
+from plait.server.schema import Schema, invalid
+
+_BASES, _PAIRED = "ACGTURYKMBVDHSWN", "TGCAAYRMKVBHDSWN"
+_COMPLEMENT = str.maketrans(_BASES + _BASES.lower(), _PAIRED + _PAIRED.lower())
+_NOT_A_BASE = re.compile(f"[^{_BASES}{_BASES.lower()}]")
+
+
+class ScoreFields(Schema):
+    reduce: Literal["mean", "sum"] = "mean"
+    prepend_bos: bool = Field(False, description="Start with the BOS token, so that the first token is scored too.")
+    average_reverse_complement: bool = Field(False, description="Average the scores of the two strands.")
+    per_token: bool = Field(False, description="Also return each scored token's logprob.")
+    cache_salt: str | None = Field(None, max_length=limits.CACHE_SALT_LENGTH)
+
+
+class Score(Struct, omit_defaults=True):
+    index: int
+    score: float
+    token_logprobs: list[float] | None = None
+    reverse_token_logprobs: list[float] | None = None  # of the reverse complement, in its own order
+
+
+def shared_order(prompts: Sequence[bytes]) -> list[tuple[int, list[int]]]:
+    """An order for distinct prompts, each with the lengths, in bytes, at which later ones branch off from it.
+
+    It walks their trie, smaller subtrees first. The first prompt of a subtree computes its trunk, and so has a number
+    of branches to leave snapshots for that is at most logarithmic: variants along a window need one each.
+    """
+    order = sorted(range(len(prompts)), key=prompts.__getitem__)
+    shared = [_shared_length(prompts[a], prompts[b]) for a, b in itertools.pairwise(order)]
+    branches: list[list[int]] = [[] for _ in prompts]
+    nodes: list[tuple[int, list[list[int]]]] = []  # those still open: a depth, and the subtrees found so far
+    subtree: list[int] = []
+    for index, depth in zip(order, [*shared, -1], strict=False):
+        subtree = [index]
+        while nodes and nodes[-1][0] > depth:
+            length, children = nodes.pop()
+            subtree = list(itertools.chain(*sorted([*children, subtree], key=len)))
+            branches[subtree[0]].append(length)
+        if not nodes or nodes[-1][0] < depth:
+            nodes.append((depth, []))
+        nodes[-1][1].append(subtree)
+    return [(index, branches[index]) for index in subtree]
+
+
+def _shared_length(a: bytes, b: bytes) -> int:
+    length = min(len(a), len(b))
+    differing = np.frombuffer(a, np.uint8, length) != np.frombuffer(b, np.uint8, length)
+    return int(differing.argmax()) if differing.any() else length
+
+
+class Scoring:
+    """Run its `choices`, then read its `scores`. Past `most_tokens` in all, the call is refused."""
+
+    def __init__(
+        self,
+        frontend: Frontend,
+        sequences: Sequence[str | list[int]],
+        fields: ScoreFields,
+        most_tokens: float = float("inf"),
+    ) -> None:
+        self._fields, self.tokens = fields, 0
+        if fields.prepend_bos and frontend.bos_id is None:
+            raise invalid("prepend_bos", "this model has no BOS token")
+        start = [frontend.bos_id] if fields.prepend_bos and frontend.bos_id is not None else []
+        distinct: dict[bytes, int] = {}
+        self._strands: list[list[int]] = []  # of each sequence, as places in `distinct`
+        for index, sequence in enumerate(sequences):
+            field = f"sequences[{index}]"
+            self._strands.append([])
+            for strand in [sequence, *([_reversed(sequence, field)] if fields.average_reverse_complement else [])]:
+                tokens = start + (frontend.encode(strand, field, False).ids if isinstance(strand, str) else strand)
+                _check(frontend, tokens, field, fields.prepend_bos)
+                self.tokens += len(tokens)
+                if self.tokens > most_tokens:
+                    raise invalid("sequences", f"come to over {most_tokens} tokens; split the request")
+                self._strands[-1].append(distinct.setdefault(np.array(tokens, np.int32).tobytes(), len(distinct)))
+
+        prompts, params = list(distinct), SamplingParams(max_tokens=0, cache_salt=fields.cache_salt)
+        self._choice_of: dict[int, Choice] = {}
+        for place, branches in shared_order(prompts):
+            # The row before a branch scores a token that differs, so the last shared token is computed again.
+            revisits = tuple(length // 4 - 1 for length in branches if length >= 8)
+            prompt = Prompt(np.frombuffer(prompts[place], np.int32).tolist(), "sequences", revisits=revisits)
+            (choice,) = frontend.choices([prompt], params, prompt_logprobs=0)
+            choice.index, choice.request = len(self._choice_of), replace(choice.request, packed_scores=True)
+            self._choice_of[place] = choice
+        self.choices = list(self._choice_of.values())
+
+    def scores(self) -> list[Score]:
+        reduce, results = np.mean if self._fields.reduce == "mean" else np.sum, []
+        for index, places in enumerate(self._strands):
+            strands = [self._logprobs(place) for place in places]
+            score = float(np.mean([reduce(strand) for strand in strands]))
+            results.append(Score(index, score, *(strand.tolist() for strand in strands if self._fields.per_token)))
+        return results
+
+    def _logprobs(self, place: int) -> NDArray[np.float64]:
+        return np.frombuffer(self._choice_of[place].floats, np.float32).astype(np.float64)
+
+
+def _reversed(sequence: str | list[int], field: str) -> str:
+    if not isinstance(sequence, str):
+        raise invalid(field, "has no reverse complement, as it is given in token ids")
+    if stray := _NOT_A_BASE.search(sequence):
+        raise invalid(field, f"has no reverse complement: {stray[0]!r}, at offset {stray.start()}, is not a base")
+    return sequence.translate(_COMPLEMENT)[::-1]
+
+
+def _check(frontend: Frontend, tokens: list[int], field: str, with_bos: bool) -> None:
+    if len(tokens) < 2:
+        problem = (
+            "is empty" if with_bos or not tokens else "has one token, and the first is scored only with prepend_bos"
+        )
+        raise invalid(field, problem)
+    if len(tokens) > frontend.max_model_len:
+        raise invalid(field, f"has {len(tokens)} tokens, but the maximum context length is {frontend.max_model_len}")
+    frontend.check_ids(tokens, field)

@@ -1,0 +1,112 @@
+"""Context parallelism in both orders, and Evo 2 on every layout, against the float64 references."""
+
+import dataclasses
+from array import array
+
+import pytest
+import torch
+
+from plait import LLM
+from plait.errors import PlaitError
+from plait.layers.context import RowSplit
+from plait.layers.loader import Runtime
+from plait.layers.ranks import Group, Ranks
+from plait.model.load import load_model
+from plait.options import EngineOptions
+from plait.scheduler.builder import BatchBuilder, Shape
+from plait.scheduler.span import Span
+from tests.support.checkpoints import write_checkpoint
+from tests.support.driver import TOLERANCE, Driver, random_tokens, values
+from tests.support.evo2 import write_evo2
+from tests.support.evo2_checks import check_readouts, check_recorded
+from tests.support.ranks import layout, on_ranks
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    new = tmp_path_factory.mktemp
+    return {
+        "evo2": write_evo2(new("evo2")),
+        "evo2, with heads that do not divide": write_evo2(new("odd"), num_attention_heads=6),
+        "moe": write_checkpoint(new("moe"), "moe", use_bias=True, attention_bias=True),
+    }
+
+
+@pytest.mark.parametrize(
+    ("zigzag", "positions"), [(True, [[0, 1, 2, 9], [3, 4, 5, 6, 7, 8]]), (False, [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]])]
+)
+def test_the_rows_that_each_rank_holds(zigzag, positions):
+    builder = BatchBuilder(Runtime(torch.device("cpu"), torch.float32, 64), 1, 64)
+    batch = builder.build([], [Span(0, 10, 0, array("i", [0]), 0)])
+    for rank, wanted in enumerate(positions):
+        local = RowSplit(batch, Group(rank, 2), zigzag).local
+        assert local.positions[: int(local.real_rows)].tolist() == wanted
+
+
+def uneven_load(driver):
+    """Steps of fewer rows than ranks, of odd lengths, of decodes beside chunks, and from the cache, with drafts."""
+    prompt, replies = random_tokens(7, 0) * 11, []
+    for length, outputs in ((1, 9), (77, 4), (2, 3)):
+        replies.append(driver.submit(prompt[:length], outputs, prompt_logprobs=0, logit_bias={prompt[0]: 20}))
+        driver.step()
+    driver.drain()
+    replies.append(driver.run([*prompt[:70], 9], 2, prompt_logprobs=0))
+    driver.check(*replies)
+    assert replies[-1].cached_tokens == 64
+    return [value for reply in replies for value in values(reply.prompt_logprobs + reply.logprobs)]
+
+
+def serve_all(ranks, folders, options):
+    results = []
+    for name, folder in folders.items():
+        for zigzag in (True, False)[: ranks.context.size]:
+            sizes = {"max_num_batched_tokens": 43, "max_num_seqs": 4, "speculative_tokens": 2 * zigzag}
+            driver = Driver(folder, dataclasses.replace(ranks, zigzag=zigzag), **options, **sizes)
+            if not zigzag:
+                driver.engine.worker.shapes = [Shape(4, 4, 0), Shape(48, 4, 2)]  # padded as under graphs
+            results.append(uneven_load(driver))
+            if name == "evo2" and zigzag:
+                check_readouts(driver)
+            if name == "moe" and zigzag:
+                driver.check(driver.run(random_tokens(50, 1), 2, embed=range(20, 50, 3)))
+    return results
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tensor", "context"), [(2, 1), (1, 2), (1, 4), (2, 2)])
+def test_a_layout_matches_the_reference(folders, tensor, context):
+    options = layout(tensor) | {"context_parallel_size": context}
+    first, *others = on_ranks(options, serve_all, folders, options)
+    assert all(other == first for other in others), "a replica's ranks must agree to the bit"
+
+
+def serve_recorded(ranks, folder, options):
+    check_recorded(Driver(folder, ranks, **options, max_num_batched_tokens=333))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tensor", "context", "order"), [(2, 1, "zigzag"), (1, 2, "contiguous"), (1, 4, "zigzag")])
+def test_the_authors_outputs(shared, tensor, context, order):
+    options = layout(tensor) | {"context_parallel_size": context, "context_parallel_order": order}
+    on_ranks(options, serve_recorded, shared / "checkpoints/evo2-tiny", options)
+
+
+def test_state_and_kv_are_sharded_and_sizes_that_do_not_divide_are_explained(folders):
+    def sizes(context):
+        ranks = Ranks(context=Group(size=context))
+        model = load_model(EngineOptions(str(folders["evo2"]), device="cpu"), ranks)
+        return [torch.Size(b.shape).numel() for block in model.blocks for b in block.mixer.buffers().values()]
+
+    assert [4 * size for size in sizes(4)] == sizes(1)
+    with pytest.raises(PlaitError, match="product with --context-parallel-size can be 1, 2, 4, 8"):
+        sizes(3)
+
+
+@pytest.mark.slow
+def test_the_flag_starts_its_ranks(folders):
+    sequences, options = ["ACGT" * 20, "GATTACA"], {"device": "cpu", "dtype": "float32", "max_model_len": 128}
+    alone, shared = (
+        [result.score for result in LLM(folders["evo2"], **options, context_parallel_size=n).score(sequences)]
+        for n in (1, 2)
+    )
+    assert shared == pytest.approx(alone, abs=TOLERANCE)
