@@ -35,6 +35,7 @@ COMPILE_WAIT = 0.002
 """Seconds that a step waits for a grammar when it has nothing else to do."""
 
 NOT_FINITE = "the model produced a logit that is not finite"
+NOT_FINITE_ACTIVATION = "the model produced an activation that is not finite"
 NOTHING_LEFT = "the request's constraints allow no token here"
 
 
@@ -228,12 +229,14 @@ class Engine:
                 pooled = job.pooler.result()
                 output.floats = pooled.tobytes()
                 if not np.isfinite(pooled).all():
-                    output.error = "the model produced an activation that is not finite"
+                    output.error = NOT_FINITE_ACTIVATION
         if output.error:
             self.worker.model.communicator.check()
             output.finish_reason = "error"
             if not request.done:
                 self.policy.finish(request)
+            if output.error in (NOT_FINITE, NOT_FINITE_ACTIVATION):
+                self.policy.distrust(request)
         return output
 
     def _stats(self) -> Stats:

@@ -99,6 +99,14 @@ class Policy:
         else:
             self._release(request)
 
+    def distrust(self, request: Request) -> None:
+        """Keeps later requests from resuming where this finished one met a NaN.
+
+        Attention weighs a later token's value by zero, so a NaN there also spoils earlier pages of the same chunk.
+        """
+        if self._cache is not None:
+            self._cache.discard(request)
+
     def preempt(self, request: Request) -> None:
         """Sends a running request back to the head of the queue. Its spans in flight still give it their tokens."""
         self.preemptions += 1

@@ -137,6 +137,16 @@ class Pool:
         """Makes a held page outlive its holders."""
         self._kept_pages.add(page)
 
+    def drop_page(self, page: int) -> None:
+        """Stops keeping a page."""
+        self._kept_pages.remove(page)
+        if page not in self._page_holders:
+            block = page // self.pages_per_block
+            self._vacant.setdefault(block, []).append(page)
+            if len(self._vacant[block]) == self.pages_per_block:
+                del self._vacant[block], self._idle[block]
+                self._free.append(block)
+
     def audit(self) -> None:
         """Raises AssertionError unless every block and every page is accounted for exactly once."""
         slots = self._slot_holders.keys() | self._kept_slots

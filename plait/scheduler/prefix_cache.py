@@ -126,6 +126,15 @@ class PrefixCache:
         if self.has_snapshot(key):
             self._pool.touch_slot(self._entries[key].snapshot)
 
+    def discard(self, request: Request) -> None:
+        """Forgets all that is kept of `request`'s tokens, whoever computed it."""
+        for key in request.keys:
+            if key in self._entries:
+                if (page := self._entries[key].page) >= 0:
+                    del self._key_of_page[page]
+                    self._pool.drop_page(page)
+                self._forget(key)
+
     @staticmethod
     def _keep_scores(entry: Entry, sequel: int, scores: Scores) -> None:
         if sequel not in entry.scores or entry.scores[sequel].top < scores.top:

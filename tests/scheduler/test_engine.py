@@ -8,7 +8,7 @@ import torch
 from plait.scheduler import flight
 from plait.scheduler.builder import Shape
 from tests.support.checkpoints import write_checkpoint
-from tests.support.driver import TOLERANCE, Driver, random_tokens, values
+from tests.support.driver import TOLERANCE, Driver, embeddings, random_tokens, values
 from tests.support.reference import reference_logits
 
 DRAFTS = 4
@@ -187,6 +187,24 @@ def test_a_sequence_that_turns_to_nan_fails_alone(driver):
     driver.drain()
     assert doomed.finish_reason == "error" and "not finite" in doomed.error and len(doomed.tokens) == 3
     driver.check(sound, driver.run(doomed.request.prompt))
+
+
+@pytest.mark.parametrize("kind", ["dense", "llama"])
+def test_a_prompt_that_overflows_leaves_nothing_in_the_cache(tmp_path, kind):
+    shape = {"hybrid_override_pattern": "*M*"} if kind == "dense" else {}
+    driver, shared, other = Driver(write_checkpoint(tmp_path, kind, **shape)), [9, 10] * 70, [11] * 70
+    driver.run(other)
+    with torch.inference_mode():
+        driver.engine.worker.model.embedding[12] = torch.inf
+    doomed = driver.submit([*shared, 12], 1)
+    driver.step()
+    with torch.inference_mode():  # the head may share it
+        driver.engine.worker.model.embedding[12] = embeddings(driver.folder)[12]
+    driver.drain()
+    assert "not finite" in doomed.error
+    replies = [driver.run(prompt) for prompt in (shared, shared, other)]
+    driver.check(*replies)
+    assert [reply.cached_tokens for reply in replies] == [0, 128, 64]
 
 
 def test_a_small_pool_limits_concurrency_and_length(dense, driver):
