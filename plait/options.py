@@ -78,6 +78,11 @@ class EngineOptions:
                 "--deterministic cannot be combined with --speculative-tokens: a token's rounding depends on "
                 "its place among the drafts, which changes when its request is preempted"
             )
+        if self.deterministic and self.mamba_ssm_cache_dtype == "float16":
+            raise PlaitError(
+                "--deterministic cannot be combined with --mamba-ssm-cache-dtype float16: the state would be rounded "
+                "wherever a chunk ends, and that depends on the other requests"
+            )
         if self.max_num_batched_tokens is not None:
             least = (PAGE if self.deterministic else 1) + self.speculative_tokens
             self._require("max_num_batched_tokens", self.max_num_batched_tokens >= least, f"at least {least} here")

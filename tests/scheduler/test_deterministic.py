@@ -1,10 +1,25 @@
 import pytest
 
 from benchmarks.caching import Client, repeats
+from plait.errors import PlaitError
 from plait.options import EngineOptions
 from plait.scheduler.engine import Engine
 from plait.scheduler.policy import Policy
 from tests.support.checkpoints import write_checkpoint
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"device": "cpu"}, "needs a GPU: .* size of the batch"),
+        ({"speculative_tokens": 2}, "--speculative-tokens: .* among the drafts"),
+        ({"mamba_ssm_cache_dtype": "float16"}, "float16: .* wherever a chunk ends"),
+        ({"max_num_batched_tokens": 63}, "at least 64"),
+    ],
+)
+def test_what_would_break_the_promise_is_refused_with_the_reason(tmp_path, options, reason):
+    with pytest.raises(PlaitError, match=reason):
+        Engine(EngineOptions(str(write_checkpoint(tmp_path)), deterministic=True, **options))
 
 
 @pytest.mark.gpu
