@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from plait.errors import PlaitError
 from plait.layers.tuner import Tuner
 from plait.model.arena import Layout
 from plait.model.load import load_model
@@ -14,6 +15,7 @@ from plait.options import EngineOptions
 from plait.scheduler.builder import BatchBuilder
 from plait.scheduler.span import Span
 from plait.scheduler.warmup import WarmUp, graph_shapes
+from plait.scheduler.worker import Worker
 from tests.support.checkpoints import write_checkpoint
 
 triton = pytest.importorskip("triton")
@@ -86,3 +88,26 @@ def test_every_kernel_and_candidate_compiles_for_sm90(sm90, tmp_path, kind):
     assert names >= {"_gather", "_add_norm", "_stream", "_store_kv", "_extend", "_split", "_merge", "_activate"}
     assert kind == "llama" or names >= {"_conv", "_decays", "_vector", "_scan", "_tail", "_checkpoint", "_gated_norm"}
     assert all(kernel.asm["cubin"] for kernel in sm90)
+
+
+@pytest.mark.parametrize(("seats", "rows"), [(40, 79), (40, 7), (1, 50)])
+def test_activations_are_measured_on_the_largest_step(tmp_path, seats, rows):
+    warm = warm_up(tmp_path, "llama", seats, rows)
+    warm.compile, warm.forward = mock.Mock(), mock.Mock()
+    with mock.patch.object(torch, "cuda", mock.MagicMock()):
+        warm.run()
+    assert sum(span.count for span in warm.forward.call_args.args[1]) == rows
+
+
+def test_a_gpu_too_small_for_a_step_names_the_flags(tmp_path):
+    warm = warm_up(tmp_path, "llama", 3, 100)
+    warm.compile = mock.Mock(side_effect=torch.OutOfMemoryError)
+    with pytest.raises(PlaitError, match="100 tokens or 3 requests: lower --max-num-batched-tokens"):
+        warm.run()
+
+
+def test_the_default_pool_on_a_cpu_heeds_a_container_s_limit(tmp_path):
+    options = EngineOptions(str(write_checkpoint(tmp_path)), device="cpu")
+    with mock.patch("plait.model.load.Path") as limit:
+        limit().read_text.return_value = f"{64 << 20}\n"
+        assert 15 << 20 < Worker(options).runner.arena.blocks.nbytes <= 16 << 20
