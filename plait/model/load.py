@@ -138,6 +138,11 @@ def _sizes_that_work(family: Family, config: Config, runtime: Runtime) -> str:
 
 def _device(choice: str) -> torch.device:
     if choice != "cpu" and torch.cuda.is_available():
+        if torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
+            raise PlaitError(
+                "plait's kernels need an NVIDIA GPU of compute capability 8.0 (Ampere) or later, which "
+                f"{torch.cuda.get_device_name()} is not; --device cpu runs without them"
+            )
         return torch.device("cuda", torch.cuda.current_device())
     if choice == "cuda":
         raise PlaitError(f"--device cuda: torch {torch.__version__} finds no CUDA device")
@@ -171,7 +176,7 @@ def _check_fit(size: int, runtime: Runtime, options: EngineOptions) -> None:
             (allowed, f"of the GPU is allowed by --gpu-memory-utilization {options.gpu_memory_utilization}"),
         )
     else:
-        room, where = _host_memory(), "of memory is all that this machine has"
+        room, where = host_memory(), "of memory is all that this machine has"
     if size > room:
         hint = "; --dtype bfloat16 would halve them" if runtime.dtype == torch.float32 and size < 2 * room else ""
         each = " on each rank" if runtime.ranks.team.size > 1 else ""
@@ -181,7 +186,7 @@ def _check_fit(size: int, runtime: Runtime, options: EngineOptions) -> None:
         )
 
 
-def _host_memory() -> int:
+def host_memory() -> int:
     """The machine's memory, or its container's limit if that is less."""
     size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):  # no cgroup, or "max"

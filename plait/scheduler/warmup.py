@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from plait.errors import PlaitError
 from plait.layers.forward_batch import GivenRows
 from plait.layers.kernels.launch import cdiv, compile_only, power_of_2
 from plait.model.arena import Arena, Layout
@@ -48,6 +49,16 @@ class WarmUp:
 
     def run(self) -> int:
         """Returns the most bytes of activations that a step needs."""
+        try:
+            self._tune()
+            return self._activations()
+        except torch.OutOfMemoryError:
+            raise PlaitError(
+                f"the GPU has no room beside the weights for a step of {self.max_rows} tokens or "
+                f"{len(self.builder.cursors)} requests: lower --max-num-batched-tokens or --max-num-seqs"
+            ) from None
+
+    def _tune(self) -> None:
         tuner = self.model.runtime.tuner
         self.compile()
         for step in self.steps():
@@ -57,11 +68,13 @@ class WarmUp:
         if tuner.measured:  # a kernel's choice can change what its successor is given
             self.compile()
         self.model.runtime.ranks.lockstep.barrier()
+
+    def _activations(self) -> int:
         torch.cuda.reset_peak_memory_stats()
         before, seats = torch.cuda.memory_allocated(), len(self.builder.cursors)
         self.forward(self._decodes(seats), [])
-        crowd = min(seats, self.max_rows)
-        self.forward([], [self._span(seat, self._fit(self.max_rows // crowd), 0) for seat in range(crowd)])
+        counts = [len(range(seat, self.max_rows, seats)) for seat in range(min(seats, self.max_rows))]
+        self.forward([], [self._span(seat, self._fit(count), 0) for seat, count in enumerate(counts)])
         return torch.cuda.max_memory_allocated() - before
 
     def compile(self) -> None:

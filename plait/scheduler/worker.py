@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
 from collections.abc import Sequence
 
@@ -16,7 +15,7 @@ from plait.layers.fusion import fuse
 from plait.layers.kernels.launch import CompilationCounter
 from plait.layers.ranks import Ranks
 from plait.model.arena import Arena, Layout
-from plait.model.load import load_model
+from plait.model.load import host_memory, load_model
 from plait.model.model import Tap
 from plait.model.runner import Runner
 from plait.options import EngineOptions
@@ -125,8 +124,8 @@ class Worker:
 
     def _pool_bytes(self, options: EngineOptions, working: int) -> int:
         if self.device.type == "cpu":
-            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            room, default = memory, min(CPU_POOL, memory // 4)
+            room = host_memory()
+            default = min(CPU_POOL, room // 4 // options.ranks)  # in time, the prefix cache touches all of it
         else:
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info()

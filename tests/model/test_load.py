@@ -179,6 +179,16 @@ def test_asking_for_an_absent_gpu_is_an_error(tmp_path, monkeypatch):
         runtime(tmp_path, device="cuda")
 
 
+@pytest.mark.parametrize(("capability", "hip"), [((7, 5), None), ((9, 4), "7.0")])
+def test_a_gpu_that_the_kernels_do_not_suit_is_refused(tmp_path, monkeypatch, capability, hip):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    for name, value in {"is_available": True, "get_device_capability": capability, "get_device_name": "Card"}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    with pytest.raises(PlaitError, match=r"capability 8\.0 .* Card is not; --device cpu"):
+        runtime(write_checkpoint(tmp_path), device="auto")
+    assert runtime(tmp_path).device.type == "cpu"
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_every_loader_keeps_the_same_slices(tmp_path, dim):
     stored = list_weights([write_checkpoint(tmp_path) / "model.safetensors"], lambda name: name).tensors
