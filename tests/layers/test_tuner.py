@@ -9,7 +9,7 @@ from plait.layers import tuner as tuning
 from plait.layers.tuner import Tuner
 from plait.layers.tuning_cache import TuningCache
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 
 class Config(NamedTuple):
@@ -89,3 +89,34 @@ def test_a_folder_that_cannot_be_written_only_warns(tmp_path, caplog):
     tuner = Tuner("runtime", TuningCache(tmp_path / "file" / "gpu.json"))
     tune(tuner, {128: 64})
     assert chosen(tuner, 128) == 64 and "cannot be kept" in caplog.text
+
+
+def test_a_launch_is_repeated_only_while_measuring():
+    tuner, launches = Tuner("runtime"), []
+
+    def microseconds(attempts, config):
+        attempts[0](config)
+        return -config.block + 100
+
+    tuner.run("kernel", (8,), 1, CANDIDATES, launches.append)
+    with (
+        mock.patch.object(tuning, "_Stopwatch", return_value=mock.Mock(microseconds=microseconds)),
+        tuner.measuring(),
+    ):
+        tuner.run("kernel", (8,), 1, CANDIDATES, launches.append)
+    assert launches == [Config(16), Config(16), *CANDIDATES]
+    launches.clear()
+    for bucket in (1, 2):  # the second was never tuned
+        tuner.run("kernel", (8,), bucket, CANDIDATES, launches.append)
+    assert launches == [Config(64), Config(16)]
+
+
+def test_a_candidate_too_large_for_the_gpu_is_passed_over():
+    def attempt(config):
+        if config.block != 32:
+            raise triton.OutOfResources(2, 1, "shared memory")
+        return config
+
+    assert Tuner().run("kernel", (8,), 1, CANDIDATES, attempt) == Config(32)
+    with pytest.raises(triton.OutOfResources):
+        Tuner().run("kernel", (8,), 1, CANDIDATES[::2], attempt)
