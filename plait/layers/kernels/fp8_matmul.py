@@ -116,7 +116,7 @@ def _multiply(
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     describe = TensorDescriptor.from_tensor
-    programs = min(cdiv(rows, tiles.m) * cdiv(N, tiles.n), _multiprocessors() if is_hopper() else 2)
+    programs = min(cdiv(rows, tiles.m) * cdiv(N, tiles.n), _multiprocessors() if codes.is_cuda else 2)
     launch(
         _fp8_tiled, (programs,), describe(codes, [tiles.m, _DEPTH]), scales, describe(weight.codes, [tiles.n, _DEPTH]),
         weight.row_scales, bias, describe(out, [tiles.m, tiles.n // 2]), rows, N, K,
@@ -130,9 +130,8 @@ def fp8_matmul(
     """Fills out [rows, N]. With `relu2_first`, the input is relu²(x)."""
     codes, scales = round_rows(x, relu2=relu2_first)
     bucket = power_of_2(len(x))
-    options = (
-        [Tiles(128, 256, 8), Tiles(128, 128, 4, 6)] if bucket > 512 else [Tiles(128, 128, 4, 6), Tiles(64, 64, 4, 6)]
-    )
+    large, tall, small = Tiles(128, 256, 8), Tiles(128, 128, 4, 6), Tiles(64, 64)
+    options = [small] if x.itemsize > 2 or not is_hopper() else [large, tall] if bucket > 512 else [tall, small]
     if x.is_cuda and out.dtype == torch.bfloat16 and weight.shape[0] % 16 == 0:
         options.insert(0 if bucket > 512 else 2, LIBRARY)
     shape = (*weight.shape, int(relu2), int(bias is not None))
