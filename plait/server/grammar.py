@@ -4,16 +4,19 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, regex_to_lark
 
+from plait.errors import RequestError
 from plait.server import limits, trial
+from plait.server.brief import brief
 from plait.server.conversation import Conversation
 from plait.server.params import StructuredOutputs
 from plait.server.parsing.forms import CallForm
-from plait.server.parsing.lark import ANNOTATIONS, json_value, literal
+from plait.server.parsing.lark import json_value, literal
 from plait.server.schema import invalid
 from plait.server.tokenizer import Tokenizer
 
@@ -23,12 +26,6 @@ _TRIAL_FROM = 2048  # characters; a shorter grammar has no room for a chain that
 # Such a model gives itself away at once: after the opening tag it writes something that starts no form of call.
 # A forced call lets it, and then holds it to one call with brief values. A trained model's values stay unbounded.
 _STRAY = r"STRAY: /[ \n]{0,2}([^\s<{\[]|<[^f<{\[])/"
-_BRIEF: dict[str, dict[str, Any]] = {
-    "string": {"maxLength": 16},
-    "array": {"maxItems": 2},
-    "integer": {"minimum": -999, "maximum": 999},
-    "number": {"type": "integer", "minimum": -999, "maximum": 999},
-}
 
 
 class Grammars:
@@ -66,10 +63,16 @@ class Grammars:
         opener, closer = self._tag(form.opener), self._tag(form.closer)
         more = rf'("\n" {opener} body {closer})*' if form.repeats and not chat.single_call else ""
         rules = [rf'calls: body {closer} {more} "\n"?', *form.rules("body", schemas, chat.single_call)]
+        # A form may take a schema apart, so each is also checked whole.
+        if whole := [json_value({**schema, "type": "object"}) for schema in schemas.values() if schema]:
+            self._checked("tools", [{"lark_grammar": f"start: {' | '.join(whole)}"}])
         others = []
         if chat.must_call:
-            start = rf'"\n"? {opener} (calls | STRAY brief {closer})'
-            rules += [_STRAY, *form.rules("brief", {name: _brief(schema) for name, schema in schemas.items()}, True)]
+            with suppress(RequestError):  # no brief call fits
+                short = {name: brief({**(schema or {}), "type": "object"}) for name, schema in schemas.items()}
+                start = rf'"\n"? {opener} (calls | STRAY brief {closer})'
+                return self._for_tools(start, [*rules, _STRAY, *form.rules("brief", short, True)], [])
+            start = rf'"\n"? {opener} calls'
         elif answer:
             start = rf'"\n"? {opener} calls | @answer'
             others = json.loads(answer)["grammars"]
@@ -79,9 +82,9 @@ class Grammars:
         else:
             start = "PROSE | lead calls"
             rules += ["PROSE: /(?s:.*)/", f"lead[lazy]: PROSE {opener}"]
-        # A form may take a schema apart, so each is also checked whole.
-        if whole := [json_value({**schema, "type": "object"}) for schema in schemas.values() if schema]:
-            self._checked("tools", [{"lark_grammar": f"start: {' | '.join(whole)}"}])
+        return self._for_tools(start, rules, others)
+
+    def _for_tools(self, start: str, rules: list[str], others: list[dict[str, Any]]) -> str:
         lark = "\n".join(dict.fromkeys([f"start: {start}", *rules]))
         return self._checked("tools", [{"lark_grammar": lark}, *others])
 
@@ -111,26 +114,6 @@ class Grammars:
         except subprocess.TimeoutExpired:
             return f"it takes over {limits.GRAMMAR_SECONDS} s to compile"
         return "it is too deep: its definitions or properties form too long a chain" if ended.returncode else None
-
-
-def _brief(schema: Any) -> Any:
-    """`schema` with small bounds on the values that it leaves wholly free."""
-    if isinstance(schema, list):
-        return [_brief(option) for option in schema]
-    if not isinstance(schema, dict):
-        return schema
-    brief = dict(schema)
-    for keyword in schema.keys() & {"items", "anyOf"}:
-        brief[keyword] = _brief(schema[keyword])
-    for keyword in schema.keys() & {"properties", "$defs", "definitions"}:
-        if isinstance(schema[keyword], dict):
-            brief[keyword] = {name: _brief(value) for name, value in schema[keyword].items()}
-    if schema.keys() <= {"type", "items", *ANNOTATIONS}:
-        types = schema.get("type")
-        if isinstance(types, list):
-            return {"anyOf": [_brief({**schema, "type": kind}) for kind in types]}
-        return brief | _BRIEF.get(str(types), {})
-    return brief
 
 
 def _lark(wanted: StructuredOutputs) -> str:

@@ -1,7 +1,9 @@
 """What each grammar admits, checked with llguidance on tokens as a model would write them."""
 
 import json
+import random
 
+import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
@@ -9,7 +11,9 @@ from plait.errors import RequestError
 from plait.server.conversation import Conversation
 from plait.server.grammar import Grammars
 from plait.server.params import StructuredOutputs
+from plait.server.parsing.blocks import gather
 from plait.server.parsing.forms import HERMES, NANO_V2, XML
+from plait.server.parsing.parser import OutputParser, Syntax
 from plait.server.tokenizer import Tokenizer
 from tests.support.serving import tool, xml_call
 
@@ -45,6 +49,7 @@ def written(form, *calls):
 
 LONG, ADD = ("get_time", {"city": "a <b>\n" * 50}), ("add", {"n": 123456})
 TOOLS = [tool(), tool("add", n={"type": "integer"})]
+FORCED, LONG_ID = {"tool_choice": "required"}, {"type": "string", "pattern": "^a{100}$"}
 FORMS = pytest.mark.parametrize("form", [XML, HERMES, NANO_V2], ids=["xml", "hermes", "nano_v2"])
 
 
@@ -55,6 +60,43 @@ def test_a_forced_call_admits_all_that_a_trained_model_would_write(grammar_of, f
     for wrong in (("other", {}), ("add", {}), ("add", {"n": "x"}), ("add", {"n": 1, "more": 1})):
         assert not admits(written(form, wrong))
     assert not admits("Hello") and not admits("")
+
+
+LOOSE = {
+    "title": {"type": "string", "minLength": 1, "maxLength": 5000},
+    "slug": {"type": "string", "pattern": "^[a-z]+$"},
+    "mail": {"type": "string", "format": "email"},
+    "size": {"type": ["number", "null"], "exclusiveMinimum": 2000.5},
+    "tags": {"type": "array", "minItems": 3},
+    "extra": {"type": "object", "required": ["id"], "additionalProperties": {"type": "integer", "maximum": -5000}},
+    "either": {"oneOf": [{"type": "string"}, {"type": "object"}]},
+    "anything": {},
+}
+
+
+@FORMS
+def test_a_model_that_never_closes_a_value_still_ends_its_forced_call(checkpoint, form):
+    tokenizer, offered = Tokenizer.load(checkpoint), tool("f", **LOOSE)
+    chat = Conversation.parse({"messages": [{"role": "user", "content": ""}], "tools": [offered]} | FORCED)
+    vocabulary = LLTokenizer(str(checkpoint / "tokenizer.json"), eos_token=4)
+    matcher = LLMatcher(vocabulary, Grammars(tokenizer).for_chat(chat, form, None), log_level=0)
+    output, rng = tokenizer.encode(form.opener + "x").ids, random.Random(0)
+    assert matcher.consume_tokens(output)
+    closing = {token for token in range(384) if set(tokenizer.token_bytes(token)) & set(b'"<]},\n\t ')}
+    while not matcher.is_accepting():
+        assert len(output) < 1000, tokenizer.decode(output)
+        allowed = {token for token, bias in enumerate(matcher.compute_logit_bias()) if bias}
+        output.append(rng.choice(sorted(allowed - closing or allowed)))
+        assert matcher.consume_token(output[-1])
+    parser = OutputParser(Syntax("absent", form, tuple(chat.callable_functions), grammar="call"))
+    (call,) = gather(parser.feed(tokenizer.decode(output), last=True))
+    jsonschema.validate(json.loads(call.text), offered["function"]["parameters"])
+
+
+@FORMS
+def test_a_forced_call_may_have_no_brief_form(grammar_of, form):
+    admits = grammar_of(form, tools=[tool("f", v={"type": "array", "items": LONG_ID, "minItems": 1})], **FORCED)
+    assert admits(written(form, ("f", {"v": ["a" * 100]})).replace("'", '"'))
 
 
 @FORMS
