@@ -22,6 +22,8 @@ SCHEMA = {
         "limit": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
         "either": {"type": ["string", "integer"]},
         "code": {"$ref": "#/$defs/code"},
+        "level": {"oneOf": [{"const": "1"}, {"const": "2"}]},
+        "zip": {"anyOf": [{"type": "string"}, {"type": "null"}], "deprecated": True},
         "day": {"type": "string", "format": "date"},
     },
     "$defs": {"code": {"enum": ["1", "2"]}},
@@ -112,6 +114,15 @@ def test_a_constrained_answer_is_kept_exactly():
         ("day", "2024-01-02", "2024-01-02"),
         ("day", '"2024-01-02"', "2024-01-02"),
         ("undeclared", "[1]", [1]),
+        ("undeclared", "['a', None]", ["a", None]),
+        ("undeclared", "1,000", "1,000"),
+        ("either", "5 # of them", "5 # of them"),
+        ("either", "0x10", "0x10"),
+        ("ratio", ".5", 0.5),
+        ("level", "1", "1"),
+        ("level", '"1"', "1"),
+        ("zip", "12345", "12345"),
+        ("zip", "None", None),
     ],
 )
 def test_xml_values_are_typed_by_the_schema(key, written, value):
@@ -131,6 +142,7 @@ TWO_CALLS = [
 @pytest.mark.parametrize(("form", "text"), TWO_CALLS)
 def test_parallel_calls_follow_content(form, text):
     assert parse(f"Let me see.\n\n{text}\n", form=form) == ("", "Let me see.", [("f", ARGUMENTS), ("g", {})])
+    assert parse(f"First.\n{text}\nLast.", form=form)[1] == "First.\nLast."
     assert parse(text, form=form, single_call=True) == ("", "", [("f", ARGUMENTS)])
     assert parse(text.removesuffix(form.closer), form=form)[2] == [("f", ARGUMENTS), ("g", {})]
     assert parse(text, form=None) == ("", text, [])

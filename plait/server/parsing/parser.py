@@ -35,6 +35,7 @@ class OutputParser:
         self._cursor = Cursor()
         self._reading = self._output()
         self._begun = False  # whether the call being read has been announced
+        self._spoke = False  # whether there has been any content
         self.calls = 0  # well-formed ones
         self.in_reasoning = syntax.reasoning == "open"
         self.done = False  # nothing more is wanted
@@ -58,11 +59,16 @@ class OutputParser:
                 cursor.unread = cursor.taken() + cursor.unread
         if self.in_reasoning:
             yield from self._reasoning()
-        content = partial(cursor.emit, "content")
         margin = SPACE if self._openers else ""
-        while not self.done and (yield from cursor.until(self._openers, content, margin)):
+        while not self.done and (yield from cursor.until(self._openers, self._content, margin)):
             cursor.taken()
-            content((yield from self._calls()))
+            self._content(rest := (yield from self._calls()))
+            if self._spoke and not (rest or self.done) and (yield from cursor.peek()):
+                cursor.unread = cursor.taken() + cursor.unread  # the white space that parts this text from the last
+
+    def _content(self, text: str) -> None:
+        self._spoke |= bool(text)
+        self._cursor.emit("content", text)
 
     def _reasoning(self) -> Reading[None]:
         cursor, syntax = self._cursor, self._syntax
@@ -72,7 +78,7 @@ class OutputParser:
             cursor.taken()
             rest = yield from self._calls()
             if self._begun:
-                cursor.emit("content", rest)
+                self._content(rest)
                 break
             reasoning(rest)  # it only mentioned the tag
         self.in_reasoning = False

@@ -11,6 +11,7 @@ VALUE
 
 import ast
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -25,6 +26,7 @@ JsonSchema = dict[str, Any]
 
 _END = "</parameter>"
 _ENDS = ("\n" + _END, _END)
+_PYTHON = re.compile(r"True|False|None|\[.*\]|\{.*\}", re.DOTALL)
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -117,16 +119,18 @@ def _value(cursor: Cursor, branches: list[JsonSchema]) -> Reading[None]:
 
 def _typed(text: str, branches: list[JsonSchema]) -> str:
     """`text` as JSON of a type that the schema allows, or else as a string."""
-    types = {branch.get("type") for branch in branches}
-    for parse in (from_json, ast.literal_eval):  # templates print Python's True and None, and models follow them
+    types = {kind for branch in branches for kind in _types(branch)}
+    # Templates print Python's True, None and lists, and models follow them. But text such as "1,000" is Python too.
+    pythonic = not types & {None, "string"} or _PYTHON.fullmatch(text.strip())
+    for parse in (from_json, ast.literal_eval) if pythonic else (from_json,):
         try:
             value = parse(text.strip())
             encoded = json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
             continue
         kind = _TYPE_NAMES.get(type(value))
         if kind == "string":
-            fits = None in types or any(map(_is_quoted, branches))
+            fits = any(branch.get("type") is None or _is_quoted(branch) for branch in branches)
         elif kind in ("integer", "number"):
             fits = bool(types & {None, "integer", "number"})
         else:
@@ -134,6 +138,14 @@ def _typed(text: str, branches: list[JsonSchema]) -> str:
         if fits and not any(text in branch.get("enum", ()) for branch in branches):
             return encoded
     return literal(text)
+
+
+def _types(branch: JsonSchema) -> set[str | None]:
+    """Alternatives that a grammar must keep together, such as those of `oneOf`, still say what a value can be."""
+    options = branch.get("oneOf") or branch.get("anyOf")
+    if branch["type"] or not isinstance(options, list):
+        return {branch["type"]}
+    return {each["type"] for option in options for each in _branches(option, {})}
 
 
 def _is_quoted(branch: JsonSchema) -> bool:
