@@ -65,6 +65,9 @@ def render_chat(template: ChatTemplate, chat: Conversation) -> RenderedChat:
         before, _, begun = text.rpartition(THINK) if reasoning == "open" else (text, "", "")
         text = before + THINK + END_THINK + begun.removeprefix("\n")
         reasoning = "absent"
+    if reasoning == "possible" and budget is not None:
+        problem = f"this model's chat template has no switch for it, and does not open the reasoning with {THINK}"
+        raise invalid("reasoning_effort", problem)
     return RenderedChat(text, revisits, reasoning, budget, form if chat.callable_functions else None)
 
 
