@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults)
 
+import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
@@ -46,6 +47,17 @@ class ToolCall(Schema):
     function: FunctionCall
 
 
+def _broke_off(call: Any, content: Any) -> bool:
+    """Whether the arguments of `call` are not JSON, and `content` has the call as the model wrote it."""
+    match call, content:
+        case {"function": {"name": str(name), "arguments": str(arguments)}}, str(text) | [{"text": str(text)}]:
+            try:
+                from_json(arguments.strip() or "{}")
+            except ValueError:
+                return name in re.findall(r'(?:<function=|"name"\s*:\s*")\s*([^\s<>"]+)', text)
+    return False
+
+
 class ChatMessage(Schema):
     unsupported = {"function_call": (), "audio": ()}
 
@@ -56,6 +68,15 @@ class ChatMessage(Schema):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_broken_calls(cls, data: Any) -> Any:
+        """A stream keeps the start of a call that broke off, beside its text. It goes back as that text alone."""
+        if not isinstance(data, dict) or not isinstance(calls := data.get("tool_calls"), list):
+            return data
+        content = data.get("content")
+        return {**data, "tool_calls": [call for call in calls if not _broke_off(call, content)]}
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:

@@ -57,6 +57,23 @@ def test_stop_reasons_with_thinking_off_by_default(script, sdk, fields, text, re
     assert script.prompt().endswith("<think></think>")
 
 
+@pytest.mark.parametrize("after", ["", "Oops\n" + xml_call("get_time", city="Bergen")])
+def test_a_call_that_breaks_off_is_only_text_in_a_stream_too(script, sdk, after):
+    broken = xml_call("get_time", city="Oslo").removesuffix("</function>\n</tool_call>")
+    script.say(broken + after)
+    with sdk.messages.stream(**BASE, tools=TOOLS) as stream:
+        for message in (stream.get_final_message(), sdk.messages.create(**BASE, tools=TOOLS)):
+            text, *calls = message.content
+            assert text.text.startswith(broken) and [call.input for call in calls] == [{"city": "Bergen"}] * bool(after)
+
+
+def test_an_eager_tool_streams_its_input_as_it_comes(script, sdk):
+    script.say(xml_call("get_time", city="Oslo").partition("lo\n")[0])
+    events = sdk.messages.create(**BASE, tools=[TOOLS[0] | {"eager_input_streaming": True}], stream=True)
+    deltas = [event.delta for event in events if event.type == "content_block_delta"]
+    assert "".join(delta.partial_json for delta in deltas if delta.type == "input_json_delta") == '{"city": "Os'
+
+
 def test_a_final_assistant_message_is_continued(script, sdk):
     sdk.messages.create(**BASE | {"messages": [*HI, {"role": "assistant", "content": "It is"}]})
     assert script.prompt().endswith("assistant\nIt is")

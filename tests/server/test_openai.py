@@ -69,6 +69,20 @@ def test_a_call_cut_short_comes_back_as_content(script):
     assert choice["message"]["content"].startswith("On it.\n<tool_call>\n<function=get_time>\n<parameter=city>\nTro")
 
 
+def test_a_streamed_call_that_broke_off_goes_back_as_the_whole_reply_would(script, sdk):
+    script.say(TWO_CALLS.replace("</parameter>\n</function>", "</parameter>\nOops", 1))
+    request = {"model": "m", "messages": HI, "tools": TOOLS}
+    whole = sdk.chat.completions.create(**request).choices[0].message
+    with sdk.chat.completions.stream(**request) as stream:
+        streamed = stream.until_done().current_completion_snapshot.choices[0].message
+    assert (len(whole.tool_calls), len(streamed.tool_calls)) == (1, 2)
+    prompts = []
+    for message in (whole, streamed):
+        sdk.chat.completions.create(**request | {"messages": [*HI, message, *HI]})
+        prompts.append(script.prompt())
+    assert prompts[0] == prompts[1] and "Oops" in prompts[0]
+
+
 def test_the_sdk_parses_structured_replies(script, sdk):
     script.say('Hm.</think>{"city": "Oslo"}')
     chat = sdk.chat.completions.parse(model="m", messages=HI, response_format=Place)

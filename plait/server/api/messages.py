@@ -20,6 +20,7 @@ from plait.server.conversation import Effort, TextPart, flatten
 from plait.server.frontend import Frontend
 from plait.server.params import Count, SamplingFields, StopStrings
 from plait.server.parsing.blocks import Block, Blocks, Change, gather
+from plait.server.parsing.cursor import Part
 from plait.server.schema import Schema
 
 
@@ -79,6 +80,7 @@ class AnthropicTool(Schema):
     description: str | None = None
     input_schema: dict[str, Any]
     strict: bool | None = None
+    eager_input_streaming: bool = Field(False, description="Stream the input before the call has proved well formed.")
 
     def as_function(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
@@ -208,6 +210,8 @@ class MessagesReply(Reply):
         choices = request.as_chat(**request.sampling()).choices(frontend, clamp=True)
         super().__init__(choices, request.model, request.stream, "msg_")
         self._blocks = Blocks()
+        self._eager = {tool.name for tool in request.tools if tool.eager_input_streaming}
+        self._held: list[Part] = []
         self._opened = False
         self._finish_reason: str | None = None
 
@@ -222,7 +226,8 @@ class MessagesReply(Reply):
             self._opened = True
             opening = named_event("message_start", message=Message(self.id, self.model, [], self._usage(0)))
         self._finish_reason = delta.finish_reason
-        return opening + b"".join(self._changes(self._blocks.add(delta.parts)))
+        changes = b"".join(self._changes(self._blocks.add(self._due(delta.parts))))
+        return opening + (changes or (named_event("ping") if self._held else b""))
 
     def closing_events(self) -> bytes:
         usage = self._usage(self.choices[0].generated)
@@ -231,6 +236,17 @@ class MessagesReply(Reply):
 
     def error_events(self, error: ApiError) -> bytes:
         return named_event("error", error=error.for_anthropic().error)
+
+    def _due(self, parts: Iterable[Part]) -> Iterator[Part]:
+        """A call waits until it is whole: Anthropic's SDK would make a usable input of one that broke off."""
+        for part in parts:
+            if part.kind == "call" and part.text not in self._eager:
+                self._held = [part]
+            elif part.kind == "arguments" and self._held:
+                self._held.append(part)
+            else:
+                held, self._held = self._held, []
+                yield from (*held, part) if part.kind == "end" else (part,)
 
     def _changes(self, changes: Iterable[Change]) -> Iterator[bytes]:
         for step, block, text in changes:
