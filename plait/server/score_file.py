@@ -9,6 +9,7 @@ from plait.model.source import ModelSource
 from plait.options import EngineOptions
 from plait.server.fasta import FastaRecord, read_fasta
 from plait.server.scoring import ScoreFields
+from plait.sizes import PAGE
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def run(options: EngineOptions, file: str, fields: ScoreFields) -> None:
             problem = f"takes {needed} tokens, but the maximum context length is {limit}"
             raise PlaitError(f"{file}, line {longest.line}: {longest.id!r} {problem}")
         # Start-up tunes for every length up to the limit, which may be a million.
-        options = dataclasses.replace(options, max_model_len=options.max_model_len or needed)
+        options = dataclasses.replace(options, max_model_len=options.max_model_len or min(max(needed, PAGE), limit))
 
     from plait.server.llm import LLM
 

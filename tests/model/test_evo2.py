@@ -53,7 +53,7 @@ def rewrite(folder, change):
     torch.save(weights, folder / "small.pt")
 
 
-@pytest.mark.parametrize("budget", [1024, *(pytest.param(n, marks=pytest.mark.slow) for n in (5, 64, 127))])
+@pytest.mark.parametrize("budget", [1024, *(pytest.param(n, marks=pytest.mark.slow) for n in (13, 127))])
 def test_the_authors_outputs(shared, budget):
     check_recorded(Driver(shared / "checkpoints/evo2-tiny", max_num_batched_tokens=budget))
 

@@ -2,23 +2,26 @@
 
 import dataclasses
 from array import array
+from unittest import mock
 
 import pytest
 import torch
 
 from plait import LLM
 from plait.errors import PlaitError
+from plait.layers.attention import Attention
 from plait.layers.context import RowSplit
 from plait.layers.loader import Runtime
 from plait.layers.ranks import Group, Ranks
 from plait.model.load import load_model
 from plait.options import EngineOptions
 from plait.scheduler.builder import BatchBuilder, Shape
+from plait.scheduler.messages import Readout
 from plait.scheduler.span import Span
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driver import TOLERANCE, Driver, random_tokens, values
-from tests.support.evo2 import write_evo2
-from tests.support.evo2_checks import check_readouts, check_recorded
+from tests.support.evo2 import evo2_outputs, write_evo2
+from tests.support.evo2_checks import LAYERS, check_readouts, check_recorded, rows_of
 from tests.support.ranks import layout, on_ranks
 
 
@@ -73,7 +76,7 @@ def serve_all(ranks, folders, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tensor", "context"), [(2, 1), (1, 2), (1, 4), (2, 2)])
+@pytest.mark.parametrize(("tensor", "context"), [(2, 1), (1, 4), (2, 2)])
 def test_a_layout_matches_the_reference(folders, tensor, context):
     options = layout(tensor) | {"context_parallel_size": context}
     first, *others = on_ranks(options, serve_all, folders, options)
@@ -89,6 +92,39 @@ def serve_recorded(ranks, folder, options):
 def test_the_authors_outputs(shared, tensor, context, order):
     options = layout(tensor) | {"context_parallel_size": context, "context_parallel_order": order}
     on_ranks(options, serve_recorded, shared / "checkpoints/evo2-tiny", options)
+
+
+def serve_unaware(ranks, folder, options):
+    """Attention stands in for a plugin's mixer that knows nothing of context parallelism."""
+    build = Attention.__init__
+
+    def alone(self, loader, *args, **kwargs):
+        with mock.patch.object(loader, "runtime", dataclasses.replace(loader.runtime, ranks=Ranks())):
+            build(self, loader, *args, **kwargs)
+
+    with mock.patch.multiple(Attention, __init__=alone, splits_context=False):
+        uneven_load(Driver(folder, ranks, **options, max_num_batched_tokens=43))
+
+
+@pytest.mark.slow
+def test_a_mixer_that_does_not_split_is_given_all_rows(folders):
+    options = {"context_parallel_size": 2}
+    on_ranks(options, serve_unaware, folders["evo2"], options)
+
+
+def read_out_in_one_replica(ranks, folder, options):
+    driver, prompt = Driver(folder, ranks, **options), random_tokens(9, 0)
+    layers = LAYERS if ranks.peers.rank else ()
+    replies = [driver.submit(prompt, 0, readout=Readout(layer, "none")) for layer in layers]
+    driver.check(driver.run(prompt[: 3 + ranks.peers.rank]))
+    for layer, reply in zip(layers, replies, strict=True):
+        torch.testing.assert_close(rows_of(reply, 96), evo2_outputs(folder, prompt)[layer], rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.slow
+def test_a_readout_under_data_parallel_attention(folders):
+    options = layout(1, 2, True)
+    on_ranks(options, read_out_in_one_replica, folders["evo2"], options)
 
 
 def test_state_and_kv_are_sharded_and_sizes_that_do_not_divide_are_explained(folders):

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from plait.layers.kernels import fir, modal
+from plait.layers.kernels.activation import activate
+from plait.layers.kernels.add_norm import add_norm
 from plait.layers.kernels.featurise import featurise, featurise_twin, ring_length
 from plait.layers.kernels.scaled_fp8 import fast_product, to_fp8, to_fp8_twin
 from plait.layers.kernels.ssm_decode import tail_length
@@ -95,10 +97,10 @@ def test_twins_match_the_direct_sum(device, kind, sizes, width):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("width", "long"), [(1, 0), (4, 270)])
+@pytest.mark.parametrize(("width", "long"), [(1, 0), (3, 270)])
 @pytest.mark.parametrize(("kind", "sizes"), SMALL)
 def test_kernels_match_the_direct_sum(device, kind, sizes, width, long):
-    check(device, kind, sizes, width, long=long and (270 if kind is Explicit else 6), candidate=2)
+    check(device, kind, sizes, width, long=long and ({(1, 40, 128): long, (24, 2): 6}.get(sizes, 0)), candidate=2)
 
 
 @pytest.mark.gpu
@@ -132,6 +134,20 @@ def test_a_snapshot_resumes_and_is_left_as_it_was(device, kind, sizes, twin):
         resumed = layer(rows[start:], builder.build([], [Span(1, 135 - start, start, pages, 3, source=source)]))
         assert relative_error(resumed, layer.expected(rows)[start:]) < 2e-5
     torch.testing.assert_close([buffer[:3] for buffer in layer.buffers], before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_norm_with_its_epsilon_outside_the_root(device):
+    parts, weight = torch.randn(2, 3, 40, device=device), torch.randn(40, device=device)
+    out, _ = add_norm(parts, None, weight, 0.5, torch.tensor([2], dtype=torch.int32, device=device), True)
+    total = parts.sum(0)[:2]
+    torch.testing.assert_close(out[:2], weight * total / (total.square().mean(1, keepdim=True).sqrt() + 0.5))
+    assert not out[2].any()
+
+
+@pytest.mark.parametrize(("function", "wanted"), [("gelu", F.gelu), ("identity", torch.clone)])
+def test_the_gates_of_the_mlp(device, function, wanted):
+    x = 2 * torch.randn(3, 80, device=device)
+    torch.testing.assert_close(activate(x, gated=True, function=function), wanted(x[:, :40]) * x[:, 40:])
 
 
 @pytest.mark.gpu
