@@ -165,6 +165,18 @@ def quantize(
     run(model, revision, recipe, calibration.expanduser(), output, gpus_per_group)
 
 
+@app.command()
+def models() -> None:
+    """List the installed model families, where each comes from, and whether it loads."""
+    from plait.model.registry import describe_families
+
+    rows = [("model_type", "package", "module", "state")]
+    rows += [(entry.model_type, entry.origin, entry.target, state) for entry, state in describe_families()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
 def main() -> None:
     log_to_stderr()
     try:

@@ -8,7 +8,7 @@ from torch import Tensor
 from plait.layers.context import to_channels, to_rows
 from plait.layers.forward_batch import ForwardBatch
 from plait.layers.kernels.conv import causal_conv, window_length
-from plait.layers.kernels.gated_norm import gated_norm, gated_squares
+from plait.layers.kernels.gated_norm import Gating, gated_norm, gated_squares
 from plait.layers.kernels.ssm import StateSpace
 from plait.layers.kernels.ssm_decode import Tails, ssm_decode, tail_length
 from plait.layers.kernels.ssm_scan import ssm_scan
@@ -41,8 +41,9 @@ class Mamba2(Mixer):
         conv_bias: bool = True,
         bias: bool = False,
         dt_limit: tuple[float, float] = (0.0, math.inf),
+        gating: Gating = Gating.BEFORE_NORM,
     ) -> None:
-        self.runtime, self.eps = loader.runtime, eps
+        self.runtime, self.eps, self.gating = loader.runtime, eps, gating
         ranks = self.runtime.ranks
         self.cohort, self.context = ranks.cohort, ranks.context
         shares = [(g.share(heads, "Mamba heads"), g.share(groups, "Mamba groups", repeat=True)) for g in ranks.shards]
@@ -77,7 +78,10 @@ class Mamba2(Mixer):
         )
         rates = a_log if a_log.is_meta else -a_log.exp()
         self.space = StateSpace(rates, d, dt_bias, head_size, state_size, len(own_groups), dt_limit)
-        self.norm_weight = loader.tensor(f"{name}.norm.weight", (inner,), dummy=Dummy.ONES, keep=[z])
+        if gating is Gating.WITHOUT_NORM:
+            self.norm_weight, self.sharers = taps.new_ones(len(z)), range(0)
+        else:
+            self.norm_weight = loader.tensor(f"{name}.norm.weight", (inner,), dummy=Dummy.ONES, keep=[z])
         inputs = spread(ranks.replica.share(heads, "Mamba heads"), head_size)
         self.out_proj = Linear.summand(loader, f"{name}.out_proj", (hidden, inner), inputs, ranks.replica, bias=bias)
 
@@ -101,8 +105,10 @@ class Mamba2(Mixer):
             ssm_decode(self.space, xbc, dt, memory["checkpoint"], tails, y, batch, self.runtime.tuner)
         if batch.extends:
             ssm_scan(self.space, xbc, dt, memory["checkpoint"], y, batch, self.runtime.tuner)
-        shared = (self.cohort.all_gather(gated_squares(y, z)), self.sharers) if len(self.sharers) > 1 else None
-        y = gated_norm(y, z, self.norm_weight, self.space.groups, self.eps, shared)
+        shared = None
+        if len(self.sharers) > 1:
+            shared = self.cohort.all_gather(gated_squares(y, z, self.gating)), self.sharers
+        y = gated_norm(y, z, self.norm_weight, self.space.groups, self.eps, shared, self.gating)
         return self.out_proj.partial(to_rows(y, batch, self.context))
 
     def cost(self) -> Cost:

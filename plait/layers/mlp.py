@@ -7,10 +7,11 @@ from plait.layers.kernels.activation import GateFunction, activate
 from plait.layers.linear import Linear
 from plait.layers.loader import Loader
 from plait.layers.mixer import Cost, Memory, Mixer, PartialSum, ScatterMode
+from plait.layers.ranks import spread
 
 
 class MLP(Mixer):
-    """down(relu(up(x))²), or if `gated`, down(activation(gate(x)) · up(x))"""
+    """down(relu(up(x))²), or if `gated`, down(activation(gate(x)) · up(x)). `fused` ones are stored as gate_up_proj."""
 
     scatter_mode = ScatterMode.ALL
 
@@ -24,12 +25,17 @@ class MLP(Mixer):
         gated: bool = False,
         activation: GateFunction = "silu",
         bias: bool = False,
+        fused: bool = False,
     ) -> None:
         self.gated, self.activation = gated, activation
         inputs = ("gate_proj", "up_proj") if gated else ("up_proj",)
         team = loader.runtime.ranks.team
         held = team.share(width, "MLP channels")
-        self.up = Linear.joined(loader, [(f"{name}.{part}", width, held) for part in inputs], hidden, bias=bias)
+        if fused:
+            both = [held, spread(held, 1, width)]
+            self.up = Linear.load(loader, f"{name}.gate_up_proj", 2 * width, hidden, bias=bias, outputs=both)
+        else:
+            self.up = Linear.joined(loader, [(f"{name}.{part}", width, held) for part in inputs], hidden, bias=bias)
         self.down = Linear.summand(loader, f"{name}.down_proj", (hidden, width), held, team, bias=bias)
 
     def forward(self, x: Tensor, batch: ForwardBatch, memory: Memory) -> PartialSum:

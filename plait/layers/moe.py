@@ -3,7 +3,8 @@
     y = shared(x) + Σ share·expert(x)                 or, with latent experts,
     y = shared(x) + widen(Σ share·expert(narrow(x)))
 
-Every expert is down(relu(up(·))²). The router always sees the full-width row.
+Every expert is down(relu(up(·))²), or if gated a SwiGLU whose gate and up are one matrix. The router always sees
+the full-width row.
 
 A rank holds whole routed experts, and some channels of the shared one. `widen` is linear, so each widens its own sum.
 """
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch
+from plait.layers.kernels.activation import activate
 from plait.layers.kernels.fp8_matmul import suits_fp8
 from plait.layers.kernels.launch import uses_triton
 from plait.layers.kernels.packed_moe import run_packed_experts
@@ -21,6 +23,7 @@ from plait.layers.linear import Linear
 from plait.layers.loader import Dummy, Loader
 from plait.layers.mixer import Cost, Memory, Mixer, PartialSum, ScatterMode
 from plait.layers.packed import Matrix, join
+from plait.layers.ranks import spread
 
 
 class MoE(Mixer):
@@ -40,23 +43,43 @@ class MoE(Mixer):
         scale: float = 1.0,
         normalise: bool = True,
         bias: bool = False,
+        gated: bool = False,
+        softmax: bool = False,
     ) -> None:
-        """`bias` applies to the shared expert and the latent projections. Routed experts have none."""
+        """`bias` applies to the shared expert and the latent projections. Routed experts have none.
+
+        A `softmax` router has no correction bias. Gated routed experts are stored stacked, and are never quantised.
+        """
         runtime = loader.runtime
-        self.tuner, team = runtime.tuner, runtime.ranks.team
+        self.tuner, self.gated, team = runtime.tuner, gated, runtime.ranks.team
         held, channels = team.share(experts, "experts"), team.share(shared_width, "shared-expert channels")
         gate = loader.tensor(f"{name}.gate.weight", (experts, hidden), dtype=torch.float32)
-        offsets = loader.tensor(
-            f"{name}.gate.e_score_correction_bias", (experts,), dummy=Dummy.ZEROS, dtype=torch.float32
-        )
+        if softmax:
+            offsets = gate.new_zeros(experts)
+        else:
+            correction = f"{name}.gate.e_score_correction_bias"
+            offsets = loader.tensor(correction, (experts,), dummy=Dummy.ZEROS, dtype=torch.float32)
         terms = split_weight(gate, runtime.dtype if uses_triton(gate) else torch.float32)
-        self.router = Router(terms, offsets, top_k, scale, normalise, held.start)
+        self.router = Router(terms, offsets, top_k, scale, normalise, held.start, softmax)
         self.counts = torch.zeros(len(held), dtype=torch.int32, device=runtime.device)  # each one's rows, last step
 
-        self.up = _load_experts(loader, f"{name}.experts", "up_proj", (experts, width, latent or hidden), held)
-        self.down = _load_experts(loader, f"{name}.experts", "down_proj", (experts, latent or hidden, width), held)
-        up, down = f"{name}.shared_experts.up_proj", f"{name}.shared_experts.down_proj"
-        self.shared_up = Linear.load(loader, up, shared_width, hidden, bias=bias, outputs=[channels])
+        size, shared = latent or hidden, f"{name}.shared_experts"
+        self.up: Matrix
+        self.down: Matrix
+        if gated:
+            self.up = loader.tensor(f"{name}.experts.gate_up_proj", (experts, 2 * width, size), keep=[held])
+            self.down = loader.tensor(f"{name}.experts.down_proj", (experts, size, width), keep=[held])
+            both = [channels, spread(channels, 1, shared_width)]
+            self.shared_up = Linear.load(
+                loader, f"{shared}.gate_up_proj", 2 * shared_width, hidden, bias=bias, outputs=both
+            )
+        else:
+            self.up = _load_experts(loader, f"{name}.experts", "up_proj", (experts, width, size), held)
+            self.down = _load_experts(loader, f"{name}.experts", "down_proj", (experts, size, width), held)
+            self.shared_up = Linear.load(
+                loader, f"{shared}.up_proj", shared_width, hidden, bias=bias, outputs=[channels]
+            )
+        down = f"{shared}.down_proj"
         self.shared_down = Linear.summand(loader, down, (hidden, shared_width), channels, team, bias=bias)
         self.latent: tuple[Linear, Linear] | None = None
         if latent is not None:
@@ -78,7 +101,8 @@ class MoE(Mixer):
             run_packed_experts(inner, self.up, self.down, routes, routed, self.tuner)
             parts = x.new_empty(2, *x.shape)
             widen(sum_parts(routed), out=parts[1])
-        self.shared_down(self.shared_up(x, relu2=True), out=parts[0])
+        inner = activate(self.shared_up(x), gated=True) if self.gated else self.shared_up(x, relu2=True)
+        self.shared_down(inner, out=parts[0])
         return PartialSum(parts)
 
     def experts_chosen(self) -> Tensor:

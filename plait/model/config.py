@@ -63,6 +63,15 @@ class Config:
 
         return float(self.get(*names, default=default, valid=valid, wanted="a positive number"))
 
+    def numbers(self, *names: str, default: list[float]) -> list[float]:
+        """As many as the default has."""
+
+        def valid(value: Any) -> bool:
+            sized = isinstance(value, list) and len(value) == len(default)
+            return sized and all(_is_number(each) and math.isfinite(each) for each in value)
+
+        return self.get(*names, default=default, valid=valid, wanted=f"{len(default)} numbers")
+
     def flag(self, *names: str, default: bool = False) -> bool:
         return self.get(*names, default=default, valid=lambda value: type(value) is bool, wanted="true or false")
 

@@ -10,7 +10,7 @@ from plait.errors import PlaitError
 from plait.model import evo2_files, hub
 from plait.model.config import Config, read_json
 from plait.model.quantisation import Quantisation
-from plait.model.registry import family_module
+from plait.model.registry import find_family
 from plait.options import EngineOptions
 
 _INDEX = "model.safetensors.index.json"
@@ -58,7 +58,7 @@ class ModelSource:
 
     @classmethod
     def _of(cls, config: Config, folder: Path | None, repo: str | None, revision: str | None) -> ModelSource:
-        family_module(config)
+        find_family(config)
         quantisation = Quantisation.read(config, _optional_json(folder, "hf_quant_config.json"))
         generation_config = _optional_json(folder, "generation_config.json")
         vocab_size = config.size("vocab_size")

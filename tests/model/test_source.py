@@ -56,7 +56,7 @@ def test_a_damaged_config_is_named(tmp_path, content, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2", "vocab_size": None}, "'gpt2', but plait serves only evo2, llama, nemotron_h"),
+        ({"model_type": "gpt2", "vocab_size": None}, "'gpt2', but plait serves only bamba, evo2, "),
         ({"model_type": None}, "model_type is missing"),
         ({"vocab_size": "384"}, 'vocab_size must be a positive integer, not "384"'),
         ({"max_position_embeddings": 0}, "max_position_embeddings must be a positive integer"),

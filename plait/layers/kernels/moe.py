@@ -2,6 +2,8 @@
 
     out[rank, row] = share · down[e]·relu(up[e]·x[row])²
 
+Experts whose `up` has twice the outputs that `down` takes are gated, and have SwiGLU in place of relu².
+
 Each projection is one grouped matrix product. A program takes a tile of one expert's list and a tile of its outputs,
 and finds which from the counts alone, so the host knows only an upper bound on the tiles. Between the two products the
 choices lie end to end, expert after expert. Every output is written once, by one program, and a pad row's never.
@@ -13,6 +15,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from plait.layers.kernels.activation import activate, activate_twin
 from plait.layers.kernels.launch import cdiv, chain, dot, launch, power_of_2, tl, triton, uses_triton
 from plait.layers.kernels.route import Routes
 from plait.layers.tuner import Tuner
@@ -47,7 +50,7 @@ def run_experts_twin(x: Tensor, up: Tensor, down: Tensor, routes: Routes, out: T
     for expert, count in enumerate(routes.counts.tolist()):
         if count:
             choices = routes.choices[expert, :count]
-            inner = (x[choices % len(x)] @ up[expert].T).relu().square()
+            inner = activate_twin(x[choices % len(x)] @ up[expert].T, gated=up.shape[1] > down.shape[2])
             out.flatten(0, 1)[choices] = (inner @ down[expert].T * routes.shares[expert, :count, None]).to(out.dtype)
 
 
@@ -75,6 +78,7 @@ def _grouped_kernel(
     shares: tl.tensor,
     rows: int,
     UP: tl.constexpr,
+    GATED: tl.constexpr,
     EXPERTS: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -116,14 +120,16 @@ def _grouped_kernel(
             w = tl.load(lines + start, (n < N)[None, :] & inside[:, None], 0.0)
         acc = dot(a, w, acc)
 
-    if UP:
-        acc = tl.where(acc < 0, 0.0, acc * acc)
-    else:
+    if not UP:
         acc *= tl.load(shares + entry, listed, 0.0)[:, None]
+    elif not GATED:
+        acc = tl.where(acc < 0, 0.0, acc * acc)
     tl.store(out + target.to(tl.int64)[:, None] * N + n[None, :], acc, listed[:, None] & (n < N)[None, :])
 
 
-def project(x: Tensor, weights: Tensor, routes: Routes, out: Tensor, tiles: Tiles, *, up: bool) -> None:
+def project(
+    x: Tensor, weights: Tensor, routes: Routes, out: Tensor, tiles: Tiles, *, up: bool, gated: bool = False
+) -> None:
     """One of the two grouped products, with weights [experts, outputs, inputs]."""
     (experts, outputs, inputs), rows = weights.shape, routes.choices.shape[1]
     choices = rows * routes.top_k
@@ -147,6 +153,7 @@ def project(x: Tensor, weights: Tensor, routes: Routes, out: Tensor, tiles: Tile
         routes.shares,
         rows,
         UP=up,
+        GATED=gated,
         EXPERTS=experts,
         N=outputs,
         K=inputs,
@@ -169,6 +176,10 @@ def run_experts(x: Tensor, up: Tensor, down: Tensor, routes: Routes, out: Tensor
     (experts, width, _), bucket = up.shape, power_of_2(len(x))
     options = DETERMINISTIC if tuner.deterministic else candidates(bucket * routes.top_k / (experts * routes.ranks))
     shape = (*up.shape, routes.top_k)
-    inner = x.new_empty(len(x) * routes.top_k, width)
-    tuner.run("experts_up", shape, bucket, options, lambda tiles: project(x, up, routes, inner, tiles, up=True))
+    inner, gated = x.new_empty(len(x) * routes.top_k, width), width > down.shape[2]
+    tuner.run(
+        "experts_up", shape, bucket, options, lambda tiles: project(x, up, routes, inner, tiles, up=True, gated=gated)
+    )
+    if gated:  # rows that no choice filled hold garbage before and after
+        inner = activate(inner, gated=True)
     tuner.run("experts_down", shape, bucket, options, lambda tiles: project(inner, down, routes, out, tiles, up=False))

@@ -1,4 +1,4 @@
-"""Rotary position embedding, in place. With a and b the two halves of a head:
+"""Rotary position embedding, in place. With a and b the two halves of a head's rotated channels, which come first:
 
 (a, b) ← (a·cos − b·sin, b·cos + a·sin),  where cos, sin = table[position]
 """
@@ -13,7 +13,7 @@ from plait.layers.kernels.launch import chain, launch, power_of_2, tl, triton, u
 
 def rotate_twin(qk: Tensor, positions: Tensor, table: Tensor) -> None:
     cos, sin = table.index_select(0, positions).chunk(2, 1)
-    a, b = qk.chunk(2, -1)
+    a, b = qk[..., : 2 * table.shape[2]].chunk(2, -1)
     a_cos, a_sin = a * cos, a * sin
     torch.addcmul(a_cos, b, sin, value=-1, out=a)
     torch.addcmul(a_sin, b, cos, out=b)
@@ -26,6 +26,7 @@ def _rotate_kernel(
     table: tl.tensor,
     ROW_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
@@ -36,7 +37,7 @@ def _rotate_kernel(
     chain(PDL)
     entry = table + tl.load(positions + row).to(tl.int64) * 2 * HALF + pairs
     cos, sin = tl.load(entry, pairs < HALF), tl.load(entry + HALF, pairs < HALF)
-    first, inside = qk + row * ROW_STRIDE + heads * 2 * HALF + pairs, (heads < HEADS) & (pairs < HALF)
+    first, inside = qk + row * ROW_STRIDE + heads * SIZE + pairs, (heads < HEADS) & (pairs < HALF)
     a, b = tl.load(first, inside).to(tl.float32), tl.load(first + HALF, inside).to(tl.float32)
     tl.debug_barrier()  # a small tile is held by several warps, and all must read it before one writes
     tl.store(first, a * cos - b * sin, inside)
@@ -44,7 +45,7 @@ def _rotate_kernel(
 
 
 def rotate(qk: Tensor, positions: Tensor, table: Tensor) -> None:
-    """qk [rows, heads, head_size] may have strided rows; table is float32 [positions, 2, head_size / 2]."""
+    """qk [rows, heads, head_size] may have strided rows; table is float32 [positions, 2, rotated pairs]."""
     if not uses_triton(qk):
         rotate_twin(qk, positions, table)
         return
@@ -58,7 +59,8 @@ def rotate(qk: Tensor, positions: Tensor, table: Tensor) -> None:
         table,
         ROW_STRIDE=qk.stride(0),
         HEADS=heads,
-        HALF=size // 2,
+        SIZE=size,
+        HALF=table.shape[2],
         BLOCK_HEADS=power_of_2(heads),
-        BLOCK_HALF=power_of_2(size // 2),
+        BLOCK_HALF=power_of_2(table.shape[2]),
     )

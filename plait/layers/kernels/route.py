@@ -4,6 +4,8 @@
     chosen = the top_k of s + bias          a tie goes to the lower expert
     share = scale · s / Σ_chosen s          without the division unless `normalise`
 
+With `softmax`, the top_k of the logits + bias are chosen, and s is their exponential.
+
 The first kernel makes the logits, in slices of the hidden size so that even one row occupies many SMs. The second
 takes a row a program and joins each chosen expert's list with an integer atomic. So the order within a list varies from
 run to run, but no result depends on it.
@@ -29,6 +31,7 @@ class Router(NamedTuple):
     scale: float
     normalise: bool
     first: int = 0  # of the experts that this rank holds
+    softmax: bool = False
 
 
 class Routes(NamedTuple):
@@ -78,10 +81,13 @@ def _empty_routes(router: Router, counts: Tensor, rows: int) -> Routes:
 def route_twin(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor) -> Routes:
     rows, held = len(x), len(counts)
     real = (torch.arange(rows // len(real_rows)) < real_rows.cpu()[:, None]).flatten().nonzero()[:, 0].to(x.device)
-    scores = torch.sigmoid(x[real].float() @ router.terms.float().sum(0).T)
+    logits = x[real].float() @ router.terms.float().sum(0).T
+    scores = logits if router.softmax else logits.sigmoid()
     chosen = (scores + router.bias).argsort(descending=True, stable=True)[:, : router.top_k]
     shares = scores.gather(1, chosen)
-    if router.normalise:
+    if router.softmax:
+        shares = shares.softmax(1)
+    elif router.normalise:
         shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
 
     expert, order = (chosen.flatten() - router.first).sort(stable=True)
@@ -150,6 +156,7 @@ def _choose_kernel(
     SPLITS: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALISE: tl.constexpr,
+    SOFTMAX: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -166,7 +173,7 @@ def _choose_kernel(
     logit = tl.zeros((BLOCK,), tl.float32)
     for split in tl.static_range(SPLITS):
         logit += tl.load(logits + (row.to(tl.int64) * SPLITS + split) * EXPERTS + expert, exists, 0.0)
-    score = tl.sigmoid(logit)
+    score = logit if SOFTMAX else tl.sigmoid(logit)
     key = score + offset
     key = tl.where(
         key > -1e30, key, -1e30
@@ -179,6 +186,8 @@ def _choose_kernel(
         key = tl.where(best, float("-inf"), key)
 
     chosen = rank >= 0
+    if SOFTMAX:
+        score = tl.exp(score - tl.max(tl.where(chosen, score, float("-inf"))))
     if NORMALISE:
         score /= tl.sum(tl.where(chosen, score, 0.0)) + 1e-20
     expert -= FIRST
@@ -235,7 +244,8 @@ def route(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor, tuner: T
             REPLICAS=real_rows.shape[0],
             SPLITS=splits,
             TOP_K=router.top_k,
-            NORMALISE=router.normalise,
+            NORMALISE=router.normalise or router.softmax,
+            SOFTMAX=router.softmax,
             BLOCK=max(power_of_2(experts), 32),
             num_warps=1,
         )

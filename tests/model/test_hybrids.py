@@ -1,0 +1,71 @@
+"""Every built-in family passes the conformance suite."""
+
+import functools
+import json
+
+import pytest
+import torch
+
+from plait.errors import PlaitError
+from plait.layers.loader import Runtime
+from plait.layers.packed import Format, pack
+from plait.layers.scaled import Scaled
+from plait.model.load import load_model
+from plait.model.loaders import DummyLoader
+from plait.options import EngineOptions
+from plait.testing import check_model
+from tests.support.checkpoints import write_checkpoint
+from tests.support.hybrids import HYBRIDS, save_hybrid
+from tests.support.reference import reference_logits
+
+POOL = {"kv_cache_memory_bytes": 1 << 22}
+EVERYDAY = ("granite moe", "falcon")
+ON_TWO_RANKS = ("granite", "granite moe", "bamba", "falcon gated late")
+ON_ONE_RANK = (*EVERYDAY, "granite with rope", "falcon without norm")
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in EVERYDAY else pytest.param(name, marks=pytest.mark.slow) for name in ON_ONE_RANK]
+)
+def test_a_hybrid_conforms_and_matches_transformers(tmp_path, name):
+    reference = save_hybrid(tmp_path, HYBRIDS[name], save_original_format=name != "granite with rope")
+    check_model(tmp_path, reference, ranks=1, **POOL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ON_TWO_RANKS)
+def test_a_hybrid_conforms_on_two_ranks(tmp_path, name):
+    check_model(tmp_path, save_hybrid(tmp_path, HYBRIDS[name]), **POOL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["moe", "llama"])
+def test_nemotron_and_llama_conform(tmp_path, kind):
+    check_model(write_checkpoint(tmp_path, kind), functools.partial(reference_logits, tmp_path), **POOL)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("bamba", {"attn_layer_indices": [3]}, "attn_layer_indices must be a list of the model's layers"),
+        ("bamba", {"mamba_d_head": 7}, "mamba_d_head is 7"),
+        ("falcon", {"ssm_multipliers": [1, 2]}, "ssm_multipliers must be 5 numbers"),
+        ("granite moe", {"num_experts_per_tok": 7}, "is above num_local_experts"),
+    ],
+)
+def test_a_bad_config_is_refused_by_key(tmp_path, name, changes, message):
+    save_hybrid(tmp_path, HYBRIDS[name])
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(PlaitError, match=message):
+        load_model(EngineOptions(str(tmp_path), device="cpu"))
+
+
+@pytest.mark.parametrize("format", Format)
+def test_a_multiplier_reaches_a_quantised_matrix_through_its_row_scales(format):
+    loader = DummyLoader(Runtime(torch.device("cpu"), torch.float32, 64))
+    loader.matrix = lambda name, shape, **options: pack(loader.tensor(name, shape, **options), format)
+    keep = [range(1, 3), range(7, 8)]
+    found = Scaled(loader, {"w": [(2, 3.0), (6, 0.7)]}).matrix("w", (8, 32), keep=keep)
+    wanted = loader.matrix("w", (8, 32), keep=keep).dequantise(torch.float32) * torch.tensor([[3.0], [0.7], [0.7]])
+    torch.testing.assert_close(found.dequantise(torch.float32), wanted)
