@@ -79,6 +79,7 @@ class Engine:
             limits.max_num_seqs,
             limits.blocks * limits.pages_per_block,
             tuple(worker.model.taps),
+            torch.finfo(worker.model.runtime.dtype).max,
         )
         self._builder = SampleBuilder(limits.vocab_size, worker.device)
         self._drafter: Drafter | None = None

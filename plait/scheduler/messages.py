@@ -122,6 +122,7 @@ class Ready(Struct, tag=True):
     max_num_seqs: int
     pages: int = 0  # in the whole pool, which bounds what its prefix cache remembers
     layers: tuple[str, ...] = ()  # that a readout may name
+    largest: float = float("inf")  # finite value of the model's dtype
 
 
 class Failed(Struct, tag=True):

@@ -38,7 +38,7 @@ def decode(text: str) -> Any:
     raise invalid(FIELD, "should be the base64 of a .npy file, or of a tensor written by torch.save")
 
 
-def rows_of(value: Any, hidden: int) -> NDArray[np.float32]:
+def rows_of(value: Any, hidden: int, largest: float) -> NDArray[np.float32]:
     """Finite rows [n, hidden] from a tensor, an array or nested lists. A batch of one is taken as its only member."""
     try:
         if hasattr(value, "detach"):
@@ -56,6 +56,8 @@ def rows_of(value: Any, hidden: int) -> NDArray[np.float32]:
         rows = np.ascontiguousarray(rows, np.float32)
     if not (finite := np.isfinite(rows).all(1)).all():
         raise invalid(FIELD, f"row {finite.argmin()} has a value that is not finite in float32")
+    if not (fitting := np.maximum(rows.max(1), -rows.min(1)) <= largest).all():
+        raise invalid(FIELD, f"row {fitting.argmin()} has a value beyond ±{largest:g}, the range of the model's dtype")
     return rows
 
 

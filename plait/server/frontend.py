@@ -16,7 +16,7 @@ from tokenizers import Encoding
 from plait.errors import PlaitError, RequestError
 from plait.model.source import ModelSource
 from plait.options import EngineOptions
-from plait.scheduler.messages import Embeds, NewRequest, Reasoning, Sampling
+from plait.scheduler.messages import Embeds, NewRequest, Ready, Reasoning, Sampling
 from plait.server import limits
 from plait.server.chat import RenderedChat, render_chat
 from plait.server.choice import Choice
@@ -68,6 +68,7 @@ class Frontend:
         self.vocab_size, self.hidden_size = source.vocab_size, source.hidden_size
         self.max_model_len = source.max_position_embeddings  # until the engine has said what fits
         self.layers: tuple[str, ...] = ()  # and which can be embedded
+        self._largest = float("inf")  # and what its dtype holds
         named_bos = (
             self.tokenizer.backend.token_to_id(named_tokens["bos_token"]) if "bos_token" in named_tokens else None
         )
@@ -83,6 +84,9 @@ class Frontend:
         except RequestError as error:
             raise PlaitError(f"generation_config.json: {error}") from None
         self._ids = itertools.count()
+
+    def adopt(self, ready: Ready) -> None:
+        self.max_model_len, self.layers, self._largest = ready.max_model_len, ready.layers, ready.largest
 
     def check_ids(self, ids: Collection[int], field: str) -> None:
         for token in (min(ids), max(ids)) if ids else ():
@@ -110,7 +114,7 @@ class Frontend:
         """`embeds` are the whole prompt if there is no other, and else take the places of its `placeholder`s."""
         if embeds is None and placeholder is not None:
             raise invalid("placeholder_token_id", f"needs {EMBEDS}")
-        rows = None if embeds is None else rows_of(embeds, self.hidden_size)
+        rows = None if embeds is None else rows_of(embeds, self.hidden_size, self._largest)
         if rows is not None and not prompt and placeholder is None:
             # Penalties and drafts need an id at every position. This is one that a model hardly ever generates.
             filler = min((t for t in self.tokenizer.special_ids - self._eos_ids if t < self.vocab_size), default=0)

@@ -91,7 +91,7 @@ class LLM:
             close()
             raise
         assert isinstance(ready, Ready)
-        self._frontend.max_model_len, self._frontend.layers = ready.max_model_len, ready.layers
+        self._frontend.adopt(ready)
 
     def generate(
         self, prompts: PromptLike | Sequence[PromptLike], sampling_params: Params = None, *, use_tqdm: bool = True

@@ -60,7 +60,7 @@ class Service:
             if isinstance(first, Failed):
                 raise PlaitError(first.reason)
             assert isinstance(first, Ready)
-            self.frontend.max_model_len, self.frontend.layers = first.max_model_len, first.layers
+            self.frontend.adopt(first)
             self.dispatcher = Dispatcher(client, self.metrics)
             self.dispatching = asyncio.create_task(self.dispatcher.run())
             try:

@@ -110,7 +110,7 @@ def test_embeddings_give_what_their_tokens_give(live, checkpoint):
 
 
 def test_llm_takes_tensors_and_arrays(checkpoint):
-    llm, table = plait.LLM(checkpoint, device="cpu", max_num_seqs=4), embeddings(checkpoint)
+    llm, table = plait.LLM(checkpoint, device="cpu", dtype="float16", max_num_seqs=4), embeddings(checkpoint)
     params = plait.SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
     prompts = [
         [20, 21, 22],
@@ -119,5 +119,7 @@ def test_llm_takes_tensors_and_arrays(checkpoint):
     ]
     first, *others = (result.outputs[0].token_ids for result in llm.generate(prompts, params, use_tqdm=False))
     assert others == [first, first]
+    with pytest.raises(RequestError, match="row 1 has a value beyond ±65504"):
+        llm.generate({"prompt_embeds": ROWS * torch.tensor([[1], [1e6], [1]])})
     with pytest.raises(RequestError, match="no tokens to score"):
         llm.generate(prompts[1], plait.SamplingParams(prompt_logprobs=0))
