@@ -34,7 +34,7 @@ class Four:
         worker.forward([], [Span(s, self.done[s], 0, self.pages[s], self.slots[s]) for s in range(4)])
         captured, worker.shapes = worker.builder.build([], [], FOUR), [FOUR]
 
-        def replay(batch, eager):
+        def replay(batch, eager, read):
             assert not eager
             frozen = dataclasses.replace(captured, decodes=Sequences(captured.decodes.table[:]))  # twins cache by it
             return worker.model.forward(frozen, worker.runner.arena.memory)
@@ -82,7 +82,7 @@ def test_one_replica_that_cannot_replay_makes_all_run_eagerly(folder):
     worker.builder.build = mock.Mock()
     for eager in (False, True):
         worker.forward([], [], demands=[Demand(Shape(0, 0, 0), False, False), Demand(Shape(3, 3, 0), eager, True)])
-        assert worker.runner.forward.call_args.kwargs == {"eager": eager}
+        assert worker.runner.forward.call_args.kwargs["eager"] == eager
 
 
 def test_nan_from_a_wait_given_up_ends_the_engine_and_not_just_the_request(folder):
