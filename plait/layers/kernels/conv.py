@@ -1,6 +1,6 @@
 """The causal depthwise convolution, with its history kept in a ring.
 
-out[t] = SiLU(bias + Σ_k weight[k] · x[t − (K − 1) + k]),   x = 0 before position 0
+out[t] = SiLU(bias + Σ_k weight[k] · x[t − (K − 1) + k]),   x = 0 before position 0; with `linear`, no SiLU
 
 A slot's window holds input t in row t mod its length. It is long enough for a step's new inputs to lie beside the
 K − 1 before them, so a rejected draft needs no undoing.
@@ -23,7 +23,9 @@ def window_length(taps: int, decode_width: int) -> int:
     return power_of_2(taps - 1 + decode_width)
 
 
-def causal_conv_twin(x: Tensor, weight: Tensor, bias: Tensor, windows: Tensor, batch: ForwardBatch) -> Tensor:
+def causal_conv_twin(
+    x: Tensor, weight: Tensor, bias: Tensor, windows: Tensor, batch: ForwardBatch, *, linear: bool = False
+) -> Tensor:
     taps, ring = len(weight), windows.shape[1]
     wide = torch.promote_types(x.dtype, torch.float32)
     out = x.new_zeros(x.shape)
@@ -33,7 +35,7 @@ def causal_conv_twin(x: Tensor, weight: Tensor, bias: Tensor, windows: Tensor, b
         total = bias.to(wide)
         for k in range(taps):
             total = torch.addcmul(total, weight[k], inputs[..., k : k + tokens, :])
-        return F.silu(total).to(x.dtype)
+        return (total if linear else F.silu(total)).to(x.dtype)
 
     if batch.decodes.real:
         s = batch.decodes.columns
@@ -69,7 +71,7 @@ def _conv(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, windows: tl.tensor, out: tl.tensor, table: tl.tensor,
     sequences: tl.tensor, x_stride: tl.tensor, slot_stride: tl.tensor,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, DECODE: tl.constexpr, TILE: tl.constexpr,
-    UNROLL: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    UNROLL: tl.constexpr, BLOCK: tl.constexpr, LINEAR: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program walks TILE tokens of BLOCK channels, UNROLL at a time, with the latest inputs in registers."""
     blocks: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
@@ -107,7 +109,7 @@ def _conv(
             total, mask = offset, inside & (start + i < tokens)
             for k in tl.static_range(TAPS):
                 total = tl.fma(taps[k], inputs[i + k].to(tl.float32), total)
-            tl.store(out + (row + start + i) * CHANNELS + channel, silu(total), mask=mask)
+            tl.store(out + (row + start + i) * CHANNELS + channel, total if LINEAR else silu(total), mask=mask)
             if DECODE:  # whose source is its own slot
                 tl.store(window + ((cached + start + i) & (RING - 1)) * CHANNELS, inputs[i + TAPS - 1], mask=mask)
         history = inputs[UNROLL:]
@@ -124,17 +126,19 @@ def _conv(
                 tl.store(windows + slot * slot_stride + ring * CHANNELS + channel, kept[k], mask=inside)
 
 
-def causal_conv(x: Tensor, weight: Tensor, bias: Tensor, windows: Tensor, batch: ForwardBatch) -> Tensor:
+def causal_conv(
+    x: Tensor, weight: Tensor, bias: Tensor, windows: Tensor, batch: ForwardBatch, *, linear: bool = False
+) -> Tensor:
     """x [rows, channels] may be some columns of a wider tensor; weight is [taps, channels]."""
     if not uses_triton(x):
-        return causal_conv_twin(x, weight, bias, windows, batch)
+        return causal_conv_twin(x, weight, bias, windows, batch, linear=linear)
     out = x.new_empty(x.shape)
     taps, channels = weight.shape
 
     def run(table: Tensor, tiles: int, **options: int) -> None:
         launch(
             _conv, (tiles * cdiv(channels, BLOCK),), x, weight, bias, windows, out, table, len(table), x.stride(0),
-            windows.stride(0), CHANNELS=channels, TAPS=taps, RING=windows.shape[1], BLOCK=BLOCK, **options,
+            windows.stride(0), CHANNELS=channels, TAPS=taps, RING=windows.shape[1], BLOCK=BLOCK, LINEAR=linear, **options,
         )  # fmt: skip
 
     if decodes := len(batch.decodes):

@@ -6,6 +6,7 @@ from array import array
 import pytest
 import torch
 
+import tests.support.interpreter  # noqa: F401 - the ranks' processes load no conftest
 from plait.layers.kernels.launch import INTERPRETED
 from plait.layers.kernels.reduce_norm import Mailboxes, reduce_norm
 from plait.model.arena import Arena, Layout
