@@ -38,7 +38,7 @@ class Endpoint:
     async def answer(self, request: Request) -> Response:
         arrived = time.monotonic()
         service = ready_service(request)
-        result = await asyncio.to_thread(self._handle, service, await _read_body(request))
+        result = await asyncio.to_thread(self._handle, service, await read_body(request))
         if isinstance(result, Reply):
             return ReplyResponse(result, service.dispatcher, arrived)
         return json_response(result)
@@ -76,7 +76,7 @@ def json_response(body: msgspec.Struct) -> Response:
     return Response(msgspec.json.encode(body), media_type="application/json")
 
 
-async def _read_body(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     too_large = ApiError(413, f"the request body is over the limit of {limits.BODY_BYTES // 2**20} MiB")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limits.BODY_BYTES:
