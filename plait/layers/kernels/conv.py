@@ -138,7 +138,8 @@ def causal_conv(
     def run(table: Tensor, tiles: int, **options: int) -> None:
         launch(
             _conv, (tiles * cdiv(channels, BLOCK),), x, weight, bias, windows, out, table, len(table), x.stride(0),
-            windows.stride(0), CHANNELS=channels, TAPS=taps, RING=windows.shape[1], BLOCK=BLOCK, LINEAR=linear, **options,
+            windows.stride(0), CHANNELS=channels, TAPS=taps, RING=windows.shape[1], BLOCK=BLOCK, LINEAR=linear,
+            **options,
         )  # fmt: skip
 
     if decodes := len(batch.decodes):

@@ -52,6 +52,7 @@ def is_hopper() -> bool:
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Launches `kernel`. One with a `PDL` parameter may start while its predecessor runs: see `chain`."""
+    options.setdefault("enable_fp_fusion", True)  # the default until Triton 3.10
     if "PDL" in kernel.arg_names:
         options["PDL"] = is_hopper()
         if is_hopper():
