@@ -44,9 +44,9 @@ class ModelSource:
     @classmethod
     def open(cls, options: EngineOptions) -> ModelSource:
         """Opens a folder, a hub id or, for dummy weights, a config file. Only the small files are downloaded."""
-        if options.model in evo2_files.HUB_NAMES and not Path(options.model).exists():  # its repository has no config
-            values = evo2_files.published_config(evo2_files.HUB_NAMES[options.model])
-            return cls._of(Config(values), None, options.model, options.revision)
+        # The hub ignores case. These repositories have no config that describes their model.
+        if (name := evo2_files.HUB_NAMES.get(options.model.lower())) and not Path(options.model).exists():
+            return cls._of(Config(evo2_files.published_config(name)), None, options.model.lower(), options.revision)
         path, repo = _locate(options)
         folder = path if path.is_dir() else None
         if (found := evo2_files.find_config(path)) is not None:

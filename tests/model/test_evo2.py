@@ -142,7 +142,7 @@ def test_a_built_in_shape_is_the_published_config(shared, name):
 
 
 def test_a_hub_id_downloads_only_its_checkpoint_unless_the_authors_library_has_joined_it(tmp_path):
-    source = ModelSource.open(EngineOptions("arcinstitute/evo2_40b", revision="abc"))
+    source = ModelSource.open(EngineOptions("ArcInstitute/evo2_40b", revision="abc"))
     parts = [tmp_path / f"evo2_40b.pt.part{index}" for index in range(2)]
     for part in parts:
         part.touch()
