@@ -76,11 +76,14 @@ class Packed:
         step = 1 if self.format == Format.FP8 else WORD
         codes = self.codes[..., kept.start // step : kept.stop // step].contiguous()
         owners = torch.arange(kept.start, kept.stop, group, device=codes.device) // self.group
-        scales, zeros = (
-            None if tensor is None else tensor[..., None].view(torch.uint8)[..., owners, :].view(tensor.dtype)[..., 0]
-            for tensor in (self.scales, self.zeros)  # as bytes, since torch cannot index e4m3 everywhere
-        )
-        return Packed(self.format, codes, scales, zeros, self.row_scales, group)._each(Tensor.contiguous)
+
+        def regroup(table: Tensor | None) -> Tensor | None:
+            if table is None:
+                return None
+            as_bytes = table.contiguous()[..., None].view(torch.uint8)  # torch cannot index e4m3 everywhere
+            return as_bytes[..., owners, :].contiguous().view(table.dtype)[..., 0]
+
+        return Packed(self.format, codes, regroup(self.scales), regroup(self.zeros), self.row_scales, group)
 
     def dequantise(self, dtype: torch.dtype) -> Tensor:
         if self.format == Format.FP8:
