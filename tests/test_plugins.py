@@ -1,0 +1,137 @@
+"""The entry-point door, the example plugin, and the conformance suite's power to fail."""
+
+import ast
+import importlib
+import tomllib
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from plait import cli, plugin
+from plait.errors import PlaitError
+from plait.model.config import Config
+from plait.model.registry import family_of, find_families
+from plait.testing import check_model
+from tests.support.hybrids import LFM2, save_hybrid
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "plait-lfm2"
+POOL = {"kv_cache_memory_bytes": 1 << 22}
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Writes the metadata that pip would."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+
+    def install(name, entries, **modules):
+        info = site / f"{name.replace('-', '_')}-1.2.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.2\n")
+        (info / "entry_points.txt").write_text(f"[plait.models]\n{entries}\n")
+        for module, source in modules.items():
+            (site / f"{module}.py").write_text(source)
+        importlib.invalidate_caches()
+
+    return install
+
+
+@pytest.fixture
+def lfm2(install, monkeypatch):
+    """The installed example, or else the one in this checkout."""
+    if not any(entry.model_type == "lfm2" for entry in find_families()):
+        entries = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]["entry-points"]["plait.models"]
+        install("plait-lfm2", f"lfm2 = {entries['lfm2']}")
+        monkeypatch.syspath_prepend(EXAMPLE)
+    return family_of(Config({"model_type": "lfm2"}))
+
+
+def test_broken_plugins_are_named_and_stop_nobody(install):
+    install("good", "fine = fine_family", fine_family="def build(c, l): ...\ndef rename(s): ...")
+    install("raises", "boom = boom_family", boom_family="raise RuntimeError('[no] licence')")
+    install("exits", "quits = quitting_family", quitting_family="raise SystemExit(3)")
+    install("empty", "hollow = hollow_family", hollow_family="")
+    install("garbled", "not an entry point")
+    install("usurper", "llama = fine_family")
+    result = CliRunner().invoke(cli.app, ["models"])
+    rows = {" ".join(line.split()) for line in result.stdout.splitlines()}
+    assert result.exit_code == 0
+    assert rows >= {
+        "fine good 1.2 fine_family ok",
+        "boom raises 1.2 boom_family broken: RuntimeError: [no] licence",
+        "quits exits 1.2 quitting_family broken: SystemExit: 3",
+        "hollow empty 1.2 hollow_family broken: it has no function build",
+        "llama usurper 1.2 fine_family hidden by plait",
+        "llama plait plait.model.llama ok",
+    }
+    assert any("garbled 1.2" in row and "broken" in row for row in rows)
+    assert family_of(Config({"model_type": "fine"})).__name__ == "fine_family"
+    assert family_of(Config({"model_type": "llama"})).__name__ == "plait.model.llama"
+    with pytest.raises(PlaitError, match=r"raises 1\.2.*RuntimeError: \[no\] licence"):
+        family_of(Config({"model_type": "boom"}))
+    with pytest.raises(PlaitError, match=r"'gpt2'.*bamba, boom, .*fine, .*nemotron_h"):
+        family_of(Config({"model_type": "gpt2"}))
+
+
+def test_the_example_imports_only_public_names():
+    nodes = ast.walk(ast.parse((EXAMPLE / "plait_lfm2.py").read_text()))
+    (names,) = (
+        node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom) and "plait" in ast.unparse(node)
+    )
+    assert names.module == "plait.plugin" and {name.name for name in names.names} <= set(plugin.__all__)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_example_conforms_and_matches_transformers(tmp_path, lfm2, ranks):
+    config = LFM2["lfm2" if ranks == 1 else "lfm2 with bias"]
+    check_model(tmp_path / "model", save_hybrid(tmp_path / "model", config), ranks=ranks, **POOL)
+
+
+def wrong_everywhere(x, batch, window):
+    return 1.01 * x
+
+
+def forgets_between_chunks(x, batch, window):
+    for record, _ in batch.extends.real:
+        if record.cached and record.source == record.slot:
+            window[record.slot] = 0
+    return x
+
+
+def ignores_snapshots(x, batch, window):
+    for record, _ in batch.extends.real:
+        if record.source != record.slot:
+            window[record.source] = 0
+    return x
+
+
+def sees_neighbours(x, batch, window):
+    return x + 0.01 * (len(batch.decodes.real) > 1)
+
+
+def sees_padding(x, batch, window):
+    return x * batch.rows / batch.real_rows
+
+
+def sees_drafts(x, batch, window):
+    return x + 0.01 * any(record.tokens > 1 for record, _ in batch.decodes.real)
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        (wrong_everywhere, "engine = reference"),
+        (forgets_between_chunks, "chunked = whole"),
+        (ignores_snapshots, "cached = cold"),
+        (sees_neighbours, "batched = alone"),
+        (sees_padding, "padded = unpadded"),
+        (sees_drafts, "speculated = plain"),
+    ],
+)
+def test_each_check_finds_its_fault(tmp_path, lfm2, monkeypatch, fault, check):
+    sound = plugin.Convolution.__call__
+    monkeypatch.setattr(plugin.Convolution, "__call__", lambda self, x, *rest: sound(self, fault(x, *rest), *rest))
+    with pytest.raises(AssertionError, match=check):
+        check_model(tmp_path / "model", save_hybrid(tmp_path / "model", LFM2["lfm2"]), ranks=1, **POOL)
