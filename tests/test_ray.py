@@ -1,0 +1,209 @@
+"""The sample config on a real Ray cluster of one machine."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.serving import ROOT, Server, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs plait[ray]")]
+
+CLUSTER = """
+import sys, ray
+from ray.serve.scripts import cli
+ray.init(address="local", num_cpus=4, num_gpus=0, include_dashboard=False, object_store_memory=80 << 20)
+cli(["run", sys.argv[1]])
+"""
+REPLICA = "x-plait-replica"
+
+
+@contextlib.contextmanager
+def cluster(folder):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    config = yaml.safe_load((Path(ROOT) / "examples" / "ray-serve.yaml").read_text())
+    config["http_options"]["port"] = port
+    (app,) = config["applications"]
+    app["route_prefix"] = "/llm"
+    model = str(write_checkpoint(folder / "model"))
+    app["args"] |= {"model": model, "device": "cpu", "max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 25}
+    replica, gateway = app["deployments"]
+    prompt = {"upscale_delay_s": 0, "look_back_period_s": 2, "metrics_interval_s": 0.5}
+    replica["autoscaling_config"] |= {"max_replicas": 2, "target_ongoing_requests": 1, **prompt}
+    replica["graceful_shutdown_timeout_s"], gateway["num_replicas"] = 1, 1
+    (folder / "serve.yaml").write_text(yaml.safe_dump(config))
+    # Even with usage statistics off, Ray asks the clouds' metadata services where it is, unless it finds this file.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short,
+        (folder / "log").open("w") as log,
+    ):
+        settings = {
+            "HOME": str(folder),
+            "OMP_NUM_THREADS": "1",
+            "PYTHONPATH": str(ROOT),
+            "RAY_TMPDIR": short,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
+            "RAY_memory_monitor_refresh_ms": "0",
+        }
+        command = [sys.executable, "-c", CLUSTER, folder / "serve.yaml"]
+        process = subprocess.Popen(command, env=os.environ | settings, cwd=folder, stdout=log, stderr=log)
+        server = Server(f"http://127.0.0.1:{port}/llm")
+
+        def healthy():
+            assert process.poll() is None
+            with contextlib.suppress(httpx.TransportError):
+                return server.http.get("/health").status_code == 200
+
+        try:
+            wait_until(healthy, "the application is healthy", seconds=300)
+            yield server, process.pid
+        finally:
+            started = list(descendants(process.pid))
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            for pid in [process.pid] * (process.poll() is None) + [pid for pid, _, _ in started]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            process.wait()
+            print((folder / "log").read_text()[-4000:])
+
+
+def descendants(root):
+    """Each as its id, its parent's and its command line."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            parent = int((entry / "stat").read_text().rpartition(")")[2].split()[1])
+            found.append((int(entry.name), parent, (entry / "cmdline").read_bytes()))
+    parents = [root]
+    for parent in parents:
+        for process in found:
+            if process[1] == parent:
+                parents.append(process[0])
+                yield process
+
+
+def engines(root):
+    return [(pid, parent) for pid, parent, command in descendants(root) if b"plait.scheduler.process" in command]
+
+
+def chat(server, topic, turns=1):
+    opening = {"role": "user", "content": f"{topic} " * 70}
+    more = [{"role": "assistant", "content": "And?"}, {"role": "user", "content": "More."}]
+    return server.post("/v1/chat/completions", {"messages": [opening, *more * (turns - 1)], "max_tokens": 1})
+
+
+def stream(server, topic, tokens, started=lambda: None):
+    """Its replica, and its events."""
+    messages = [{"role": "user", "content": f"{topic} " * 70}]
+    body = {"messages": messages, "max_tokens": tokens, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        assert response.status_code == 200
+        started()
+        return response.headers[REPLICA], [line.removeprefix("data: ") for line in response.iter_lines() if line]
+
+
+def wait_for_a_new_replica(server, known):
+    """Under enough load to want one."""
+    with ThreadPoolExecutor(4) as pool:
+
+        def newcomers():
+            replies = pool.map(lambda _: server.post("/v1/completions", {"prompt": os.urandom(4).hex()}), range(4))
+            return {reply.headers[REPLICA] for reply in replies if reply.status_code == 200} - known
+
+        return wait_until(newcomers, "another replica answers", seconds=300)
+
+
+def test_replicas_scale_keep_conversations_and_survive_a_death(tmp_path):
+    with cluster(tmp_path) as (server, root):
+        refusal = server.post("/v1/completions", {"prompt": "x", "temperature": -1})
+        assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "temperature")
+        endless = {"prompt": "x", "max_tokens": 2000, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=endless) as left:
+            assert next(left.iter_lines()).startswith("data: {")
+        wait_until(lambda: server.metric("request_success_total", finished_reason="abort") == 1, "it is aborted")
+
+        both = {refusal.headers[REPLICA]}
+        both |= wait_for_a_new_replica(server, both)
+        assert len(both) == 2
+
+        homes = {}
+
+        def both_are_homes():
+            topic = f"t{len(homes)}"
+            homes[topic] = chat(server, topic).headers[REPLICA]
+            return set(homes.values()) == both
+
+        wait_until(both_are_homes, "each replica has a conversation")
+        topics = {replica: topic for topic, replica in homes.items()}
+        stream(server, "other", 200)  # meanwhile, the gateway hears of them
+        for turns in range(2, 7):
+            for replica, topic in topics.items():
+                reply = chat(server, topic, turns)
+                assert reply.headers[REPLICA] == replica
+                assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 64
+
+        (_, doomed), (engine, _) = engines(root)
+        running = threading.Semaphore(0)
+        with ThreadPoolExecutor(4) as pool:
+            streams = [pool.submit(stream, server, topic, 800, running.release) for topic in [*topics.values()] * 2]
+            assert all(running.acquire(timeout=120) for _ in streams)
+            os.kill(doomed, signal.SIGKILL)
+            results = [each.result() for each in streams]
+        finished = [replica for replica, events in results if events[-1] == "[DONE]" and "error" not in events[-2]]
+        failed = [(replica, json.loads(events[-1])) for replica, events in results if events[-1] != "[DONE]"]
+        assert len(finished) == len(failed) == 2 and len(set(finished)) == 1
+        assert all(replica not in finished and "has gone" in last["error"]["message"] for replica, last in failed)
+        assert chat(server, topics[failed[0][0]], 2).status_code == 200
+
+        # The survivor now loses only its engine, which its health check must notice.
+        os.kill(engine, signal.SIGKILL)
+        new = wait_for_a_new_replica(server, both)
+        if len(new) < 2:
+            wait_for_a_new_replica(server, both | new)
+        assert len(engines(root)) == 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+def test_a_replica_reserves_a_gpu_for_each_rank_and_turns_share_a_name(monkeypatch):
+    from plait import ray
+    from plait.errors import PlaitError
+
+    asked, deployment = {}, ray.serve.deployment
+
+    def note(target, **options):
+        asked[target.__name__] = options
+        return deployment(target, **options)
+
+    monkeypatch.setattr(ray.serve, "deployment", note)
+    ray.build({"model": "any", "tensor_parallel_size": 2, "data_parallel_size": 3})
+    assert asked["Replica"]["ray_actor_options"]["num_gpus"] == 6
+    with pytest.raises(PlaitError, match="--dtype"):
+        ray.build({"model": "any", "dtype": "int3"})
+
+    def name(**fields):
+        return ray.conversation_of(json.dumps(fields).encode("utf-8-sig"))
+
+    marked = {"role": "user", "content": [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}]}
+    later = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+    assert name(messages=[marked]) == name(messages=later) != name(messages=[{"role": "user", "content": "Ho"}])
+    assert name(prompt="a", prompt_cache_key="k") == name(prompt="b", prompt_cache_key="k") != ""
+    assert {ray.conversation_of(body) for body in (b"", b"[]", b"\xff", b'{"messages": 3}', b"[" * 99999)} == {""}
