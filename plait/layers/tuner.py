@@ -127,11 +127,17 @@ def _version(config_type: type) -> str:
     return hashlib.sha256(source + triton.__version__.encode()).hexdigest()[:12]
 
 
+@functools.cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """Always the same, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 class _Stopwatch:
     """Times launches from a graph, so that Python's share is left out."""
 
     def __init__(self) -> None:
-        self.stream = torch.cuda.Stream()
+        self.stream = _side_stream(torch.cuda.current_device())
         self.graph: torch.cuda.CUDAGraph | None = None  # the last one, whose memory the next one reuses
 
     def microseconds(self, attempts: list[Callable[[Any], Any]], config: Any) -> float:

@@ -81,7 +81,7 @@ def _split(
     splits = tl.load(record + SPLITS)
     pages += tl.load(record + PAGES)
     chain(PDL)
-    if split >= splits:
+    if (split < 0) | (split >= splits):
         return
     token, head = tl.arange(0, BLOCK_Q) // group, kv_head * group + tl.arange(0, BLOCK_Q) % group
     d = tl.arange(0, BLOCK_D)[None, :]
