@@ -14,7 +14,7 @@ from torch import Tensor
 
 from plait.layers.kernels.activation import activate, activate_twin, relu2
 from plait.layers.kernels.launch import cdiv, chain, is_hopper, launch, power_of_2, tl, triton, uses_triton
-from plait.layers.kernels.matmul import _finish, _follow, _multiprocessors
+from plait.layers.kernels.matmul import finish, follow, multiprocessors
 from plait.layers.packed import E4M3, E4M3_MAX, Format, Matrix, Packed
 from plait.layers.tuner import Tuner
 
@@ -86,7 +86,7 @@ def _fp8_tiled(
 ) -> None:  # fmt: skip
     """Takes its tiles in the order of `matmul._tiled`. x, w and out are tensor descriptors."""
     tiles_m, tiles_n, steps = tl.cdiv(rows, BLOCK_M), tl.cdiv(N, BLOCK_N), tl.cdiv(K, BLOCK_K)
-    _follow(PDL)
+    follow(PDL)
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
         band, within = tile // (16 * tiles_n) * 16, tile % (16 * tiles_n)
         height = tl.minimum(tiles_m - band, 16)
@@ -99,7 +99,7 @@ def _fp8_tiled(
         for i in tl.static_range(2):
             lines = n + i * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
             half = halves[i] * tl.load(row_scales + lines, lines < N, 0.0)[None, :]
-            out.store([m, n + i * (BLOCK_N // 2)], _finish(half, bias, lines, N, 0, RELU2).to(out.dtype))
+            out.store([m, n + i * (BLOCK_N // 2)], finish(half, bias, lines, N, 0, RELU2).to(out.dtype))
 
 
 def _multiply(
@@ -116,7 +116,7 @@ def _multiply(
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     describe = TensorDescriptor.from_tensor
-    programs = min(cdiv(rows, tiles.m) * cdiv(N, tiles.n), _multiprocessors() if codes.is_cuda else 2)
+    programs = min(cdiv(rows, tiles.m) * cdiv(N, tiles.n), multiprocessors() if codes.is_cuda else 2)
     launch(
         _fp8_tiled, (programs,), describe(codes, [tiles.m, _DEPTH]), scales, describe(weight.codes, [tiles.n, _DEPTH]),
         weight.row_scales, bias, describe(out, [tiles.m, tiles.n // 2]), rows, N, K,

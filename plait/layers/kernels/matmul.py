@@ -45,7 +45,7 @@ def matmul_twin(x: Tensor, weight: Tensor, bias: Tensor | None, *, relu2: bool =
 
 
 @triton.jit
-def _follow(PDL: tl.constexpr) -> None:
+def follow(PDL: tl.constexpr) -> None:
     """As `chain`, but in the other order, so that at most one product's successors crowd the multiprocessors."""
     if PDL:
         tl.extra.cuda.gdc_wait()
@@ -53,7 +53,7 @@ def _follow(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def _finish(
+def finish(
     acc: tl.tensor, bias: tl.tensor, n: tl.tensor, N: tl.tensor, part: tl.tensor, RELU2: tl.constexpr
 ) -> tl.tensor:
     if bias is not None:
@@ -80,7 +80,7 @@ def _vector(
     acc = tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
     for i in tl.static_range(PIECES):
         acc += pieces[i].to(tl.float32) * tl.load(x + k + i * BLOCK_K, mask=k < K - i * BLOCK_K, other=0).to(tl.float32)
-    total = _finish(tl.sum(acc, 1)[None, :], bias, n, N, part, RELU2)
+    total = finish(tl.sum(acc, 1)[None, :], bias, n, N, part, RELU2)
     tl.store(out + part * N + n[None, :], total, mask=n[None, :] < N)
 
 
@@ -94,7 +94,7 @@ def _stream(
     n, k, part = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K), tl.program_id(2)
     steps, parts = tl.cdiv(K, BLOCK_K), tl.num_programs(2)
     first, last = steps * part // parts, steps * (part + 1) // parts
-    _follow(PDL)
+    follow(PDL)
     x += m.to(tl.int64)[:, None] * x_stride + k[None, :]
     weight += n.to(tl.int64)[None, :] * K + k[:, None]
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
@@ -106,7 +106,7 @@ def _stream(
         )
         acc = dot(a, w, acc)
     target = out + (part * rows + m).to(tl.int64)[:, None] * N + n[None, :]
-    tl.store(target, _finish(acc, bias, n, N, part, RELU2), mask=(m[:, None] < rows) & (n[None, :] < N))
+    tl.store(target, finish(acc, bias, n, N, part, RELU2), mask=(m[:, None] < rows) & (n[None, :] < N))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -118,7 +118,7 @@ def _tiled(
     """Programs stay on their multiprocessor and take tile after tile. x, w and out are tensor descriptors."""
     tiles_m, tiles_n = tl.cdiv(rows, BLOCK_M), tl.cdiv(N, BLOCK_N)
     steps = tl.cdiv(tl.cdiv(K, BLOCK_K), PARTS)
-    _follow(PDL)
+    follow(PDL)
     for work in tl.range(tl.program_id(0), tiles_m * tiles_n * PARTS, tl.num_programs(0), flatten=True):
         # Neighbouring tiles form a band of 16 row blocks, which stays in L2 while W streams past it.
         part, tile = work // (tiles_m * tiles_n), work % (tiles_m * tiles_n)
@@ -129,7 +129,7 @@ def _tiled(
         for step in range(steps):
             k = (part * steps + step) * BLOCK_K
             acc = dot(x.load([m, k]), tl.trans(w.load([n, k])), acc)
-        acc = _finish(acc, bias, n + tl.arange(0, BLOCK_N), N, part, RELU2).to(out.dtype)
+        acc = finish(acc, bias, n + tl.arange(0, BLOCK_N), N, part, RELU2).to(out.dtype)
         left, right = tl.split(tl.permute(tl.reshape(acc, [BLOCK_M, 2, BLOCK_N // 2]), [0, 2, 1]))
         out.store(
             [part, m, n], left.reshape(1, BLOCK_M, BLOCK_N // 2)
@@ -138,7 +138,7 @@ def _tiled(
 
 
 @functools.cache
-def _multiprocessors() -> int:
+def multiprocessors() -> int:
     driver = triton.runtime.driver.active
     return int(driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"])
 
@@ -172,7 +172,7 @@ def multiply(
 
         describe = TensorDescriptor.from_tensor
         launch(
-            _tiled, (min(grid[0] * grid[1] * grid[2], _multiprocessors() * tiles.copy_engine),),
+            _tiled, (min(grid[0] * grid[1] * grid[2], multiprocessors() * tiles.copy_engine),),
             describe(x, [tiles.m, tiles.k]), describe(weight, [tiles.n, tiles.k]), bias,
             describe(out, [1, tiles.m, tiles.n // 2]), rows, N, K, PARTS=tiles.parts, **options,
         )  # fmt: skip

@@ -55,7 +55,7 @@ def run_experts_twin(x: Tensor, up: Tensor, down: Tensor, routes: Routes, out: T
 
 
 @triton.jit
-def _find_tile(
+def find_expert_tile(
     counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A tile's expert (EXPERTS or more if none), the tiles and choices of earlier experts, and its own choices."""
@@ -93,7 +93,7 @@ def _grouped_kernel(
     across: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     tile, first_output = tl.program_id(0) // across, tl.program_id(0) % across * BLOCK_N
     chain(PDL)
-    expert, tiles_before, choices_before, size = _find_tile(counts, tile, EXPERTS, BLOCK_E, BLOCK_M)
+    expert, tiles_before, choices_before, size = find_expert_tile(counts, tile, EXPERTS, BLOCK_E, BLOCK_M)
     if expert >= EXPERTS:
         return
 

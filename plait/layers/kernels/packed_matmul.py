@@ -18,7 +18,7 @@ from torch import Tensor
 from plait.layers.kernels.activation import activate, relu2
 from plait.layers.kernels.fp8_matmul import FEWEST_ROWS, fp8_matmul, suits_fp8
 from plait.layers.kernels.launch import cdiv, chain, launch, power_of_2, tl, triton, uses_triton
-from plait.layers.kernels.matmul import _follow, matmul, matmul_twin
+from plait.layers.kernels.matmul import follow, matmul, matmul_twin
 from plait.layers.kernels.unpack import columns_per_warp, constants, load_tile, row_product, tile_product
 from plait.layers.packed import Format, Packed
 from plait.layers.tuner import Tuner
@@ -40,7 +40,7 @@ def packed_matmul_twin(x: Tensor, weight: Packed, bias: Tensor | None, *, relu2:
 
 
 @triton.jit
-def _finish(
+def finish(
     acc: tl.tensor, row_scales: tl.tensor, bias: tl.tensor, lines: tl.tensor, part: tl.tensor, RELU2: tl.constexpr
 ) -> tl.tensor:
     if row_scales is not None:
@@ -62,7 +62,7 @@ def _packed_vector(
     n, part = tl.program_id(0) // PARTS * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(0) % PARTS
     lines = tl.minimum(n, N - 1).to(tl.int64)
     acc = row_product(x, codes, scales, zeros, lines, part * PIECES, FORMAT, GROUP, K, BLOCK_K, PIECES, PDL)
-    tl.store(out + part * N + n, _finish(acc, row_scales, bias, lines, part, RELU2), n < N)
+    tl.store(out + part * N + n, finish(acc, row_scales, bias, lines, part, RELU2), n < N)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -76,9 +76,9 @@ def _packed_stream(
     n, part = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
     lines, blocks = tl.minimum(n, N - 1).to(tl.int64), tl.cdiv(K, BLOCK_K)
     first, last = blocks * part // tl.num_programs(2), blocks * (part + 1) // tl.num_programs(2)
-    _follow(PDL)
+    follow(PDL)
     acc = tile_product(x + m * x_stride, m < rows, codes, scales, zeros, lines, first, last, FORMAT, GROUP, K, BLOCK_K)
-    acc = _finish(acc, row_scales, bias, lines[:, None], part, RELU2)
+    acc = finish(acc, row_scales, bias, lines[:, None], part, RELU2)
     tl.store(out + (part * rows + m)[None, :] * N + n[:, None], acc, (m < rows)[None, :] & (n < N)[:, None])
 
 
@@ -92,7 +92,7 @@ def _unpack(
     n, block = tl.program_id(0) // blocks * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(0) % blocks
     lines, k = tl.minimum(n, N - 1).to(tl.int64), block * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     tile = load_tile(codes, scales, zeros, lines, block, FORMAT, GROUP, K, BLOCK_K)
-    tile = _finish(tile, row_scales, None, lines[:, None], 0, False)
+    tile = finish(tile, row_scales, None, lines[:, None], 0, False)
     chain(PDL)
     tl.store(out + lines[:, None] * K + k, tile, (n < N)[:, None] & (k < K))
 

@@ -15,7 +15,7 @@ from plait.layers.kernels import moe
 from plait.layers.kernels.activation import relu2
 from plait.layers.kernels.fp8_matmul import round_rows, suits_fp8
 from plait.layers.kernels.launch import cdiv, chain, launch, power_of_2, tl, triton, uses_triton
-from plait.layers.kernels.moe import _find_tile
+from plait.layers.kernels.moe import find_expert_tile
 from plait.layers.kernels.route import Routes
 from plait.layers.kernels.unpack import columns_per_warp, constants, row_product, tile_product
 from plait.layers.packed import Format, Matrix, Packed
@@ -60,7 +60,7 @@ def _packed_grouped(
     blocks: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     tile, n = tl.program_id(0) // across, tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N)
     chain(PDL)
-    expert, tiles_before, choices_before, size = _find_tile(counts, tile, EXPERTS, BLOCK_E, BLOCK_M)
+    expert, tiles_before, choices_before, size = find_expert_tile(counts, tile, EXPERTS, BLOCK_E, BLOCK_M)
     if expert >= EXPERTS:
         return
 
