@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import random
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,17 +18,16 @@ from plait.errors import PlaitError
 from plait.options import EngineOptions
 from plait.scheduler.builder import Shape
 from plait.scheduler.engine import Engine
-from plait.scheduler.messages import NewRequest, Sampling, Stats
-from plait.server.llm import LLM
-from plait.server.params import SamplingParams
+from plait.scheduler.messages import Failed, NewRequest, Ready, Sampling, Stats, StepOutput
+from plait.server.client import EngineClient
 from plait.sizes import FOLD, PAGE
 
 __all__ = ["check_model"]
 
 _LENGTHS = (2 * PAGE + 1, PAGE + 5, 1)  # the first resumes one token after a snapshot
 _DECODED = FOLD + 4
-_PENALTY = 2.0  # so that a random model does not repeat one token, which would hide a stale state
-_SAMPLING = Sampling(_DECODED, frequency_penalty=_PENALTY, logprobs=0, prompt_logprobs=0)
+# Without the penalty a random model repeats one token, which would hide a stale state.
+_SAMPLING = Sampling(_DECODED, frequency_penalty=2.0, logprobs=0, prompt_logprobs=0)
 
 
 @dataclass
@@ -89,7 +90,8 @@ def check_model(
     found, stats = _run(start(speculative_tokens=3), *drafting)
     compare("speculated = plain", found, undrafted, stats.drafted_tokens)
     if ranks > 1:
-        compare("sharded = single", _sharded(LLM(model, **options | {"tensor_parallel_size": ranks}), prompts), plain)
+        sharded = dataclasses.replace(EngineOptions(model, **options), tensor_parallel_size=ranks)
+        compare("sharded = single", _run_sharded(sharded, prompts), plain)
     if faults:
         raise AssertionError("\n".join([f"{model} fails:", *faults]))
 
@@ -110,26 +112,33 @@ def _run(engine: Engine, prompts: list[list[int]], sampling: Sampling = _SAMPLIN
             engine.submit(NewRequest(*waiting.pop(0), sampling, revisits=(2 * PAGE,)))
         step = engine.step()
         stats = step.stats
-        for output in step.outputs:
-            result = results[output.id]
-            result.tokens += output.tokens
-            result.scores += [logprob.value for logprob in output.prompt_logprobs or ()]
-            result.logprobs += [logprob.value for logprob in output.logprobs or ()]
-            if output.error:
-                raise AssertionError(f"a prompt of {len(result.prompt)} tokens failed: {output.error}")
+        _collect(step, results)
     return results, stats
 
 
-def _sharded(llm: LLM, prompts: list[list[int]]) -> list[_Result]:
-    greedy = {"temperature": 0, "repetition_penalty": 1, "frequency_penalty": _PENALTY, "ignore_eos": True}
-    params = SamplingParams(max_tokens=_DECODED, logprobs=0, prompt_logprobs=0, **greedy)
-    results = []
-    for prompt, reply in zip(prompts, llm.generate(prompts, params, use_tqdm=False), strict=True):
-        tokens = reply.outputs[0].token_ids
-        each = [*filter(None, reply.prompt_logprobs or ()), *(reply.outputs[0].logprobs or ())]
-        values = [logprobs[token] for token, logprobs in zip(prompt[1:] + tokens, each, strict=True)]
-        results.append(_Result(prompt, tokens, values[: len(prompt) - 1], values[len(prompt) - 1 :]))
+def _run_sharded(options: EngineOptions, prompts: list[list[int]]) -> list[_Result]:
+    results, finished = [_Result(prompt) for prompt in prompts], 0
+    with closing(EngineClient(options)) as client:
+        while finished < len(prompts):
+            for message in client.wait():
+                if isinstance(message, Failed):
+                    raise AssertionError(f"sharded = single: {message.reason}")
+                if isinstance(message, Ready):
+                    client.send([NewRequest(index, prompt, _SAMPLING) for index, prompt in enumerate(prompts)])
+                else:
+                    _collect(message, results)
+                    finished += sum(output.finish_reason is not None for output in message.outputs)
     return results
+
+
+def _collect(step: StepOutput, results: list[_Result]) -> None:
+    for output in step.outputs:
+        result = results[output.id]
+        if output.error:
+            raise AssertionError(f"a prompt of {len(result.prompt)} tokens failed: {output.error}")
+        result.tokens += output.tokens
+        result.scores += [logprob.value for logprob in output.prompt_logprobs or ()]
+        result.logprobs += [logprob.value for logprob in output.logprobs or ()]
 
 
 def _referred(result: _Result, reference: Callable[[list[int]], Tensor]) -> _Result:

@@ -6,6 +6,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from plait import cli, plugin
@@ -89,6 +90,32 @@ def test_the_example_conforms_and_matches_transformers(tmp_path, lfm2, ranks):
     check_model(tmp_path / "model", save_hybrid(tmp_path / "model", config), ranks=ranks, **POOL)
 
 
+def by_the_guide(self, x, batch, window):
+    """The convolution again, from only what docs/plugins.md says about a step."""
+    out, ring, past = torch.zeros_like(x), window.shape[1], len(self._weight) - 1
+    for sequences in (batch.decodes, batch.extends):
+        for line in sequences.table.tolist():
+            row, tokens, cached, slot, source, stops = (line[column] for column in (0, 1, 2, 4, 5, 10))
+            if not tokens:
+                continue
+            old = [window[source, at % ring] if at >= 0 else x[0] * 0 for at in range(cached - past, cached)]
+            inputs = torch.cat([torch.stack(old), x[row : row + tokens]])
+            out[row : row + tokens] = sum(tap * inputs[k : k + tokens] for k, tap in enumerate(self._weight))
+            if sequences is batch.decodes:
+                saved = [(at, slot) for at in range(cached, cached + tokens)]
+            else:
+                pairs = zip(line[11 : 11 + 2 * stops : 2], line[12::2], strict=False)
+                saved = [(at, target) for stop, target in pairs for at in range(stop - past, stop)]
+            for at, target in saved:
+                window[target, at % ring] = inputs[at - cached + past]
+    return out
+
+
+def test_state_kept_as_the_guide_says_conforms(tmp_path, lfm2, monkeypatch):
+    monkeypatch.setattr(plugin.Convolution, "__call__", by_the_guide)
+    check_model(tmp_path / "model", save_hybrid(tmp_path / "model", LFM2["lfm2"]), ranks=1, **POOL)
+
+
 def wrong_everywhere(x, batch, window):
     return 1.01 * x
 
@@ -119,6 +146,7 @@ def sees_drafts(x, batch, window):
     return x + 0.01 * any(record.tokens > 1 for record, _ in batch.decodes.real)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "check"),
     [
