@@ -1,3 +1,4 @@
+import enum
 import json
 import logging
 
@@ -44,6 +45,8 @@ def shard(folder):
 
 
 def tensors_in(value):
+    if isinstance(value, enum.Enum):  # whose members refer to each other
+        return []
     if isinstance(value, torch.Tensor):
         return [value]
     children = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
