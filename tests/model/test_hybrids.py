@@ -15,6 +15,7 @@ from plait.model.loaders import DummyLoader
 from plait.options import EngineOptions
 from plait.testing import check_model
 from tests.support.checkpoints import write_checkpoint
+from tests.support.evo2 import evo2_outputs, write_evo2
 from tests.support.hybrids import HYBRIDS, save_hybrid
 from tests.support.reference import reference_logits
 
@@ -42,6 +43,12 @@ def test_a_hybrid_conforms_on_two_ranks(tmp_path, name):
 @pytest.mark.parametrize("kind", ["moe", "llama"])
 def test_nemotron_and_llama_conform(tmp_path, kind):
     check_model(write_checkpoint(tmp_path, kind), functools.partial(reference_logits, tmp_path), **POOL)
+
+
+@pytest.mark.slow
+def test_evo2_conforms(tmp_path):
+    folder = write_evo2(tmp_path)
+    check_model(folder, lambda tokens: evo2_outputs(folder, tokens)["logits"], kv_cache_memory_bytes=1 << 25)
 
 
 @pytest.mark.parametrize(

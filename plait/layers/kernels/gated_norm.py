@@ -93,11 +93,9 @@ def _gated_norm(
         total = 0.0
         for rank in tl.static_range(FIRST, FIRST + SHARERS):
             total += tl.load(squares + rank * tl.num_programs(0) + row)
-    if NORM:
-        gated *= tl.rsqrt(total / (SHARERS * SIZE) + eps)
     if LATE:
-        gated *= silu(tl.load(z + row * z_stride + channel, mask=inside, other=0).to(tl.float32))
-    tl.store(out + at, gated * scale, mask=inside)
+        scale *= silu(tl.load(z + row * z_stride + channel, mask=inside, other=0).to(tl.float32))
+    tl.store(out + at, gated * (tl.rsqrt(total / (SHARERS * SIZE) + eps) if NORM else 1.0) * scale, mask=inside)
 
 
 def _block(size: int) -> dict[str, int]:
