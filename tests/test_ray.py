@@ -28,6 +28,14 @@ from ray.serve.scripts import cli
 ray.init(address="local", num_cpus=4, num_gpus=0, include_dashboard=False, object_store_memory=80 << 20)
 cli(["run", sys.argv[1]])
 """
+# Serve gives each replica a gRPC port on all interfaces, and has no setting for it.
+ON_LOOPBACK = """
+import sys
+if any(part.endswith("default_worker.py") for part in sys.orig_argv):
+    from grpc.aio._server import Server
+    bind = Server.add_insecure_port
+    Server.add_insecure_port = lambda self, address: bind(self, address.replace("[::]", "127.0.0.1"))
+"""
 REPLICA = "x-plait-replica"
 
 
@@ -47,6 +55,7 @@ def cluster(folder):
     replica["autoscaling_config"] |= {"max_replicas": 2, "target_ongoing_requests": 1, **prompt}
     replica["graceful_shutdown_timeout_s"], gateway["num_replicas"] = 1, 1
     (folder / "serve.yaml").write_text(yaml.safe_dump(config))
+    (folder / "sitecustomize.py").write_text(ON_LOOPBACK)
     # Even with usage statistics off, Ray asks the clouds' metadata services where it is, unless it finds this file.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     with (
@@ -56,7 +65,7 @@ def cluster(folder):
         settings = {
             "HOME": str(folder),
             "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": f"{ROOT}{os.pathsep}{folder}",
             "RAY_TMPDIR": short,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
@@ -101,6 +110,17 @@ def descendants(root):
                 yield process
 
 
+def listens_on_all_interfaces(root):
+    tables = [path.read_text().splitlines()[1:] for path in Path("/proc/net").glob("tcp*")]
+    listening = [fields for table in tables for line in table if (fields := line.split())[3] == "0A"]
+    anywhere = {f"socket:[{fields[9]}]" for fields in listening if set(fields[1].partition(":")[0]) == {"0"}}
+    for pid, _, _ in descendants(root):
+        with contextlib.suppress(OSError):
+            if anywhere & set(map(os.readlink, Path(f"/proc/{pid}/fd").iterdir())):
+                return True
+    return False
+
+
 def engines(root):
     return [(pid, parent) for pid, parent, command in descendants(root) if b"plait.scheduler.process" in command]
 
@@ -134,6 +154,7 @@ def wait_for_a_new_replica(server, known):
 
 def test_replicas_scale_keep_conversations_and_survive_a_death(tmp_path):
     with cluster(tmp_path) as (server, root):
+        assert not listens_on_all_interfaces(root)
         refusal = server.post("/v1/completions", {"prompt": "x", "temperature": -1})
         assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "temperature")
         endless = {"prompt": "x", "max_tokens": 2000, "ignore_eos": True, "stream": True}
