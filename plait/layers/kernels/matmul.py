@@ -35,8 +35,8 @@ CUBLAS, TALL, LARGE = Tiles(0), Tiles(128, 128, 64, 4, 6, 1, 1), Tiles(128, 256,
 
 
 def matmul_twin(x: Tensor, weight: Tensor, bias: Tensor | None, *, relu2: bool = False) -> Tensor:
-    if 8 <= len(x) <= 32 and x.dtype == torch.float32 and x.is_cpu and torch.backends.mkl.is_available():
-        # With so few rows, MKL spends a third of its time repacking W. As oneDNN's left operand, W is read in place.
+    if 0 < len(x) <= 32 and x.dtype == torch.float32 and x.is_cpu and torch.backends.mkl.is_available():
+        # With so few rows, oneDNN is quicker than MKL, provided that W is its left operand and so is not repacked.
         out = torch.ops.mkldnn._linear_pointwise(weight, x.contiguous(), None, "none", [], "").T.contiguous()
         out = out if bias is None else out.add_(bias)
     else:
