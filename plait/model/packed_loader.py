@@ -207,7 +207,8 @@ class PackedLoader(Loader):
         groups, group, dtype = self._groups(f"{module}.weight_scale", K, -1)
         scales = self._inner.tensor(f"{module}.weight_scale", (N, groups), dtype=dtype, keep=rows)
         name = f"{module}.weight_zero_point"
-        words = self._inner.tensor(name, (cdiv(N, WORD), groups), dtype=torch.int32) if name in self._stored else None
+        shifted = self._settings.asymmetric or name in self._stored
+        words = self._inner.tensor(name, (cdiv(N, WORD), groups), dtype=torch.int32) if shifted else None
 
         def finish() -> Packed:
             zeros = None if words is None else _zeros(split_words(words.T).T[:N], rows)

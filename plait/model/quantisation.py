@@ -25,6 +25,7 @@ class Quantisation(NamedTuple):
     producer: str
     spans: tuple[int, ...] = ()  # the sizes of groups and the sides of blocks that the settings name
     awq: bool = False  # whether `qweight` is packed along its outputs
+    asymmetric: bool = False  # whether every int4 matrix must have a `weight_zero_point`
 
     @classmethod
     def read(cls, config: Config, hf_quant_config: dict[str, Any]) -> Quantisation | None:
@@ -59,7 +60,7 @@ def _compressed_tensors(settings: Config) -> Quantisation:
         raise _unknown("compressed-tensors with transforms")
     if (sparsity := settings.section("sparsity_config").values.get("format", "dense")) != "dense":
         raise _unknown(f"compressed-tensors {sparsity}")
-    spans = []
+    spans, symmetries = [], set()
     for group in _entries(settings, "config_groups"):
         weights = group.section("weights")
         if not weights.values:
@@ -71,7 +72,9 @@ def _compressed_tensors(settings: Config) -> Quantisation:
         if weights.values.get("actorder") in (True, "group", "dynamic"):
             raise _unknown("compressed-tensors with columns in activation order")
         spans += _spans(weights, "group_size") + _spans(weights, "block_structure")
-    return Quantisation("compressed-tensors", tuple(spans))
+        if kind == "int4":
+            symmetries.add(weights.flag("symmetric", default=True))
+    return Quantisation("compressed-tensors", tuple(spans), asymmetric=symmetries == {False})
 
 
 def _auto_round(settings: Config) -> Quantisation:

@@ -128,6 +128,7 @@ def weights_of(settings):
 
 
 SCALE = "backbone.layers.0.mixer.in_proj.weight_scale"
+ZERO = "backbone.layers.0.mixer.in_proj.weight_zero_point"
 
 
 @pytest.mark.parametrize(
@@ -138,6 +139,7 @@ SCALE = "backbone.layers.0.mixer.in_proj.weight_scale"
         ("compressed-tensors-w4a16", lambda s, t: s.update(transform_config={"u": 1}), "with transforms"),
         ("compressed-tensors-w4a16", lambda s, t: weights_of(s).update(group_size=16), "2 scales for 64 weights"),
         ("compressed-tensors-w4a16", lambda s, t: t.pop(SCALE), f"missing: {SCALE}"),
+        ("compressed-tensors-w4a16-asym", lambda s, t: t.pop(ZERO), f"missing: {ZERO}"),
         ("compressed-tensors-fp8", lambda s, t: t.pop(SCALE), f"missing: {SCALE}"),
         ("compressed-tensors-nvfp4", lambda s, t: t.update({SCALE: t[SCALE].view(torch.uint8)}), r"wrong type.*\(U8"),
         ("auto-round-w4a16", lambda s, t: s["extra_config"].update(a={"bits": 2}), "AutoRound with 2-bit int"),
