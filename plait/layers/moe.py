@@ -12,6 +12,7 @@ A rank holds whole routed experts, and some channels of the shared one. `widen` 
 import torch
 from torch import Tensor
 
+from plait.errors import PlaitError
 from plait.layers.forward_batch import ForwardBatch
 from plait.layers.kernels.activation import activate
 from plait.layers.kernels.fp8_matmul import suits_fp8
@@ -67,6 +68,11 @@ class MoE(Mixer):
         self.up: Matrix
         self.down: Matrix
         if gated:
+            if loader.has(f"{name}.experts.0.down_proj.weight"):
+                raise PlaitError(
+                    f"{name}.experts are stored one by one, as quantisers leave them, "
+                    "but plait serves gated routed experts only stacked and unquantised"
+                )
             self.up = loader.tensor(f"{name}.experts.gate_up_proj", (experts, 2 * width, size), keep=[held])
             self.down = loader.tensor(f"{name}.experts.down_proj", (experts, size, width), keep=[held])
             both = [channels, spread(channels, 1, shared_width)]

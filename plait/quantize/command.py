@@ -13,7 +13,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import torch
+
 from plait.errors import PlaitError
+from plait.layers.loader import Runtime
+from plait.layers.moe import MoE
+from plait.model.config import Config
+from plait.model.loaders import Survey
+from plait.model.registry import family_of
 from plait.model.source import ModelSource
 from plait.model.weights import list_weights
 from plait.options import EngineOptions
@@ -34,9 +41,8 @@ _COPIED = (
 def run(model: str, revision: str | None, recipe: Recipe, calibration: Path, output: Path, gpus_per_group: int) -> None:
     member = Member.find(gpus_per_group)
     source = ModelSource.open(EngineOptions(model, revision))
+    _check_model(model, source)
     assert source.folder is not None
-    if source.quantisation is not None:
-        raise PlaitError(f"{model} is already quantised, by {source.quantisation.producer}: start from its original")
     length = min(recipe.sequence_length, source.max_position_embeddings - 1)
     tokenizer = Tokenizer.load(source.folder)
     samples = read_samples(calibration, tokenizer, source.vocab_size, count=recipe.samples, length=length)
@@ -68,6 +74,21 @@ def run(model: str, revision: str | None, recipe: Recipe, calibration: Path, out
     before, after = (perplexity(checkpoint, samples.held_out) for checkpoint in (source.folder, output))
     tokens = sum(len(sample) - 1 for sample in samples.held_out)
     print(f"Held-out perplexity over {tokens:,} tokens: {before:.4f} before, {after:.4f} after")
+
+
+def _check_model(model: str, source: ModelSource) -> None:
+    """Refuses what auto-round cannot tune, and what plait could not serve afterwards."""
+    if source.quantisation is not None:
+        raise PlaitError(f"{model} is already quantised, by {source.quantisation.producer}: start from its original")
+    if source.is_evo2:
+        raise PlaitError(f"{model} cannot be quantised: auto-round tunes models of transformers, which has no Evo 2")
+    config = Config(source.config)
+    survey = Survey(Runtime(torch.device("cpu"), torch.float32, source.max_position_embeddings))
+    mixers = (block.mixer for block in family_of(config).build(config, survey).blocks)
+    if any(isinstance(mixer, MoE) and mixer.gated for mixer in mixers):
+        raise PlaitError(
+            f"{model} cannot be quantised: it has gated routed experts, which plait serves only unquantised"
+        )
 
 
 @contextmanager

@@ -33,7 +33,9 @@ def tune(folder: Path, samples: list[list[int]], recipe: Recipe, member: Member)
     dtype, dtypes = model.dtype, {name: tensor.dtype for name, tensor in model.state_dict().items()}
     for module in model.modules():
         if type(module).__name__.endswith("Attention"):
-            module.register_forward_pre_hook(_drop_flat_mask, with_kwargs=True)
+            module.register_forward_pre_hook(functools.partial(_keep_own_mask, 4), with_kwargs=True)
+        elif hasattr(module, "conv1d"):  # Mamba
+            module.register_forward_pre_hook(functools.partial(_keep_own_mask, 2), with_kwargs=True)
 
     # AutoRound leaves tokens out of its loss by their id, not by the mask. The tokenizer's pad often doubles as the
     # end of a turn, so the rarest token serves instead.
@@ -89,10 +91,10 @@ def _batch(samples: list[list[int]], length: int, pad: int) -> dict[str, Tensor]
     return {"input_ids": ids, "attention_mask": for_auto_round(real.long())}
 
 
-def _drop_flat_mask(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """AutoRound gives every block the first one's mask, which in a hybrid is Mamba's. Without one, SDPA is causal."""
+def _keep_own_mask(ndim: int, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """AutoRound gives every block the first one's mask, maybe of another kind. Without one, a mixer is still causal."""
     mask = kwargs.get("attention_mask")
-    return args, kwargs | {"attention_mask": None} if mask is not None and mask.ndim == 2 else kwargs
+    return args, kwargs | {"attention_mask": None} if mask is not None and mask.ndim != ndim else kwargs
 
 
 def _choose_layers(

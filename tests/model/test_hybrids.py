@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from plait.errors import PlaitError
 from plait.layers.loader import Runtime
@@ -65,6 +66,17 @@ def test_a_bad_config_is_refused_by_key(tmp_path, name, changes, message):
     config = tmp_path / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(PlaitError, match=message):
+        load_model(EngineOptions(str(tmp_path), device="cpu"))
+
+
+def test_gated_experts_as_a_quantiser_stores_them_are_refused_by_name(tmp_path):
+    save_hybrid(tmp_path, HYBRIDS["granite moe"])
+    file, expert = tmp_path / "model.safetensors", "model.layers.0.block_sparse_moe.experts.0.down_proj"
+    save_file(load_file(file) | {f"{expert}.weight_packed": torch.zeros(64, 6, dtype=torch.int32)}, file)
+    config = tmp_path / "config.json"
+    settings = {"quantization_config": {"quant_method": "compressed-tensors"}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    with pytest.raises(PlaitError, match="gated routed experts only stacked and unquantised"):
         load_model(EngineOptions(str(tmp_path), device="cpu"))
 
 

@@ -15,6 +15,7 @@ from plait.quantize.group import Member
 from plait.quantize.recipe import Recipe
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driver import random_tokens
+from tests.support.hybrids import HYBRIDS, save_hybrid
 from tests.support.packed import FIXTURES
 
 RECIPE = Recipe("W4A16", group_size=128, iterations=2, samples=7, sequence_length=24, batch_size=2)
@@ -71,9 +72,22 @@ def test_a_quantised_model_is_refused(tmp_path):
         run(str(FIXTURES / "modelopt-fp8"), None, RECIPE, tmp_path / "data", tmp_path / "out", 1)
 
 
+def test_what_could_not_be_served_afterwards_is_refused_before_tuning(tmp_path):
+    save_hybrid(tmp_path / "granite", HYBRIDS["granite moe"])
+    windowed = write_checkpoint(tmp_path / "windowed", sliding_window=8)
+    for model, message in (
+        (tmp_path / "granite", "gated routed experts"),
+        (windowed, "sliding_window is 8"),
+        ("arcinstitute/evo2_7b", "has no Evo 2"),
+    ):
+        with pytest.raises(PlaitError, match=message):
+            run(str(model), None, RECIPE, tmp_path / "data", tmp_path / "out", 1)
+
+
 @pytest.mark.slow
 @needs_extra
-def test_pads_are_left_out_of_the_loss(tmp_path, monkeypatch):
+@pytest.mark.parametrize("pattern", ["M*", "*M"])  # every block gets the first one's mask
+def test_pads_are_left_out_of_the_loss(tmp_path, monkeypatch, pattern):
     from auto_round.algorithms.quantization.sign_round.quantizer import SignRoundQuantizer
 
     from plait.quantize.rounding import tune
@@ -83,7 +97,7 @@ def test_pads_are_left_out_of_the_loss(tmp_path, monkeypatch):
         SignRoundQuantizer, "_compute_valid_token_mask", lambda *a: seen.append(compute(*a)) or seen[-1]
     )
     samples = [[9, 0, 4, 4, 4, 9], [10, 11], [0, 1, 2, 2]]  # special and repeated tokens are not pads
-    tune(write_checkpoint(tmp_path, hybrid_override_pattern="M*"), samples, RECIPE, Member.find(1))
+    tune(write_checkpoint(tmp_path, hybrid_override_pattern=pattern), samples, RECIPE, Member.find(1))
     assert torch.cat(seen[0]).tolist() == [[1, 1, 1, 1, 1, 0], [1, 1, 0, 0, 0, 0], [1, 1, 1, 1, 0, 0]]
 
 
