@@ -20,7 +20,7 @@ from plait.errors import PlaitError
 from plait.server.api.endpoint import read_body
 from plait.server.api.errors import ApiError
 from plait.server.app import create_app
-from plait.sizes import PAGE
+from plait.sizes import DEFAULT_SEATS, PAGE
 
 try:
     from ray import serve
@@ -32,7 +32,6 @@ except ImportError as error:
 __all__ = ["build"]
 
 _CONVERSATIONS = 1024  # that each replica is known for
-_SEATS = 256  # the engine's default on a GPU
 _SCOPE = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers")
 _LOST = "the replica that had this request has gone; send it again"
 
@@ -42,10 +41,11 @@ def build(args: Mapping[str, Any]) -> Any:
     if "model" not in args:
         raise PlaitError("the application's args must name a model")
     options = create_app(**args).state.service.options  # which refuses bad ones before any replica starts
-    seats = (options.max_num_seqs or _SEATS) * options.data_parallel_size
+    device = "cpu" if options.device == "cpu" else "cuda"
+    seats = (options.max_num_seqs or DEFAULT_SEATS[device]) * options.data_parallel_size
     replica = serve.deployment(
         Replica,
-        ray_actor_options={"num_cpus": 1, "num_gpus": 0 if options.device == "cpu" else options.ranks},
+        ray_actor_options={"num_cpus": 1, "num_gpus": 0 if device == "cpu" else options.ranks},
         max_ongoing_requests=seats,  # the rest wait in the gateway, where any replica can take them
         health_check_period_s=2,
     )

@@ -217,6 +217,9 @@ def test_a_replica_reserves_a_gpu_for_each_rank_and_turns_share_a_name(monkeypat
     monkeypatch.setattr(ray.serve, "deployment", note)
     ray.build({"model": "any", "tensor_parallel_size": 2, "data_parallel_size": 3})
     assert asked["Replica"]["ray_actor_options"]["num_gpus"] == 6
+    assert asked["Replica"]["max_ongoing_requests"] == 3 * 256
+    ray.build({"model": "any", "device": "cpu"})
+    assert (asked["Replica"]["ray_actor_options"]["num_gpus"], asked["Replica"]["max_ongoing_requests"]) == (0, 64)
     with pytest.raises(PlaitError, match="--dtype"):
         ray.build({"model": "any", "dtype": "int3"})
 

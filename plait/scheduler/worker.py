@@ -23,12 +23,11 @@ from plait.scheduler.builder import BatchBuilder, Demand, Shape
 from plait.scheduler.placement import shares_gpu
 from plait.scheduler.span import Limits, Span
 from plait.scheduler.warmup import WarmUp, graph_shapes
-from plait.sizes import PAGE
+from plait.sizes import DEFAULT_SEATS, PAGE
 
 log = logging.getLogger(__name__)
 
 GIB = 1 << 30
-DEFAULT_SEATS = {"cuda": 256, "cpu": 64}
 DEFAULT_ROWS = {"cuda": 8192, "cpu": 1024}
 CPU_POOL = 4 * GIB
 GRAPH_BYTES = GIB // 2
