@@ -163,3 +163,12 @@ def test_each_check_finds_its_fault(tmp_path, lfm2, monkeypatch, fault, check):
     monkeypatch.setattr(plugin.Convolution, "__call__", lambda self, x, *rest: sound(self, fault(x, *rest), *rest))
     with pytest.raises(AssertionError, match=check):
         check_model(tmp_path / "model", save_hybrid(tmp_path / "model", LFM2["lfm2"]), ranks=1, **POOL)
+
+
+@pytest.mark.slow
+def test_the_sharded_check_finds_ranks_that_differ(tmp_path, lfm2, monkeypatch):
+    """The ranks are other processes, which the fault does not reach."""
+    sound = plugin.Convolution.__call__
+    monkeypatch.setattr(plugin.Convolution, "__call__", lambda self, x, *rest: sound(self, 1.01 * x, *rest))
+    with pytest.raises(AssertionError, match="sharded = single: with a prompt"):
+        check_model(tmp_path / "model", save_hybrid(tmp_path / "model", LFM2["lfm2"]), **POOL)
