@@ -1,4 +1,4 @@
-"""What Bamba, Granite 4 and Falcon-H1 have in common: the config keys of their mixers, and the model's two ends."""
+"""What Bamba, Granite 4, Falcon-H1 and Llama share: the config keys of their mixers, and the model's two ends."""
 
 import math
 
