@@ -9,6 +9,7 @@ import torch
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driver import Driver, random_tokens, values
+from tests.support.packed import FIXTURES, dequantised_copy
 from tests.support.reference import reference_logits
 
 pytestmark = pytest.mark.gpu
@@ -88,6 +89,15 @@ def test_real_widths_on_the_tuned_path(tmp_path, kind, shape):
     replies = [driver.submit(random_tokens(n, n), 36, prompt_logprobs=0, temperature=1.0) for n in (3, 70, 200)]
     driver.drain()
     assert max(mean_errors(folder, replies)) < MEAN_ERROR
+
+
+@pytest.mark.parametrize("name", ["modelopt-fp8", "modelopt-nvfp4", "auto-round-w4a16-asym"])
+def test_packed_weights_against_their_dequantised_copy(tmp_path, name):
+    driver = Driver(FIXTURES / name, **GPU, max_num_batched_tokens=64)  # more rows would be rounded to FP8
+    prompts = [random_tokens(n, n, driver.engine.ready.vocab_size) for n in (3, 70, 200)]
+    replies = [driver.submit(prompt, 20 + len(prompt) // 10, prompt_logprobs=0, temperature=1.0) for prompt in prompts]
+    driver.drain()
+    assert max(mean_errors(dequantised_copy(FIXTURES / name, tmp_path), replies)) < MEAN_ERROR
 
 
 @pytest.mark.parametrize("autotune", ["runtime", "100,1000", "off"])

@@ -68,12 +68,12 @@ def test_experts(device, kinds, rows):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["fp8", "w4a16", "nvfp4"])
-@pytest.mark.parametrize("rows", [1, 8, 600])
+@pytest.mark.parametrize("rows", [1, 8, 24, 50, 100, 600])
 def test_linears_in_bfloat16(device, kind, rows):
     weight, exact = random_packed(kind, 1040, 2688, device=device, group=128)
     x = normal(rows, 2688, device=device, dtype=torch.bfloat16)
-    rounded = kind == "fp8" and rows == 600
-    for choice in range(3 if rounded else 1):
+    rounded = kind == "fp8" and rows > 64
+    for choice in [0, 1, 2, 3] * 2:  # every candidate that tuning may pick, repeatedly
         found = packed_matmul(x, weight, None, Pick(choice), split=True).float().sum(0)
         assert error(found, x.double() @ exact.T) < (FP8_ROUNDING if rounded else 4e-3)
 
@@ -86,6 +86,7 @@ def test_experts_in_bfloat16(device, kind, rows):
     down, exact_down = random_packed(kind, 8, 672, 464, device=device, seed=1)
     x = normal(rows, 672, device=device, dtype=torch.bfloat16)
     routes, out = Gate.random(8, 672, 2, device, torch.bfloat16).route(x), x.new_empty(2, rows, 672)
-    run_packed_experts(x, up, down, routes, out, Tuner())
     limit = 2 * FP8_ROUNDING if kind == "fp8" and rows == 300 else 8e-3  # relu² doubles the first product's error
-    assert error(out, exact_experts(x, exact_up, exact_down, *by_row(routes))) < limit
+    for choice in [0, 1, 2] * 2:
+        run_packed_experts(x, up, down, routes, out.fill_(torch.nan), Pick(choice))
+        assert error(out, exact_experts(x, exact_up, exact_down, *by_row(routes))) < limit
