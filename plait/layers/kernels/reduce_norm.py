@@ -46,7 +46,7 @@ class Mailboxes:
 
 @triton.jit
 def _slots(address: tl.tensor, WIRE: tl.constexpr, FLAGS: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of((address + 8 * FLAGS).to(tl.pointer_type(WIRE)), 16)
+    return tl.multiple_of(address.to(tl.pointer_type(WIRE)) + 64 * FLAGS // WIRE.primitive_bitwidth, 16)
 
 
 @triton.jit(do_not_specialize=["rows", "patience"])
