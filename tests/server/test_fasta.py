@@ -1,3 +1,4 @@
+import functools
 import gzip
 
 import pytest
@@ -10,6 +11,7 @@ from plait.server.fasta import read_fasta
 from tests.support.driver import expected_logits
 from tests.support.evo2 import write_evo2
 
+compress = functools.partial(gzip.compress, mtime=0)  # the bytes name the test, so they must not hold the time
 CLEAN = ">one a description\nACGTNACGTR\n>two\nGATTACA\n"
 UNTIDY = "\n; a comment\n> one\tother words \nacgt \n\nnAC GT\nr\n\n>two\nGATT\nACA"
 
@@ -28,7 +30,7 @@ def read(tmp_path, data):
         UNTIDY.replace("\n", "\r").encode(),
         CLEAN.encode("utf-16"),
         CLEAN.replace("a description", "café").encode("latin-1"),
-        b"".join(gzip.compress(part.encode("utf-8-sig")) for part in (CLEAN[:30], CLEAN[30:])),
+        b"".join(compress(part.encode("utf-8-sig")) for part in (CLEAN[:30], CLEAN[30:])),
     ],
 )
 def test_a_file_as_people_have_it(tmp_path, data):
@@ -48,7 +50,7 @@ def test_a_file_as_people_have_it(tmp_path, data):
         (b">a\nAC\n>\nACGT\n", "line 3: the header has no id"),
         (b">caf\xe9\nACGT\n", "line 1.*UTF-8"),
         (b"", "holds no sequences"),
-        (gzip.compress(CLEAN.encode())[:-9], "truncated gzip"),
+        (compress(CLEAN.encode())[:-9], "truncated gzip"),
     ],
 )
 def test_what_would_need_a_guess_is_refused_with_its_line(tmp_path, data, message):
