@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from plait import cli
+from plait.cli import engine_flags
 from plait.options import EngineOptions
 from plait.server.service import ServerOptions
 
@@ -51,4 +52,4 @@ def test_a_mistake_is_one_line(plait):
 
 
 def test_every_engine_flag_has_help():
-    assert cli._ENGINE_HELP.keys() == {field.name for field in dataclasses.fields(EngineOptions)}
+    assert engine_flags.ENGINE_HELP.keys() == {field.name for field in dataclasses.fields(EngineOptions)}

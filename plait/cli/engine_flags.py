@@ -1,0 +1,60 @@
+"""The engine's flags, which every command that loads a model takes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any, get_type_hints
+
+import typer
+from typer import Option
+
+from plait.options import EngineOptions
+
+# Every field of EngineOptions is a flag, with the field's type and default. This is its help.
+ENGINE_HELP = {
+    "model": "A hub id, a folder, or with --load-format dummy a config file.",
+    "revision": "The branch, tag or commit of a hub model.",
+    "load_format": "auto, safetensors, or dummy for random weights of the real shapes.",
+    "device": "auto, cpu or cuda.",
+    "dtype": "Of weights and activations: auto, bfloat16, float16 or float32.",
+    "mamba_ssm_cache_dtype": "Of recurrent state: auto, float32 or float16.",
+    "quantization": "fp8 converts a plain checkpoint as it loads. Dummy weights also take w4a16 and nvfp4.",
+    "max_model_len": "The most tokens in a request, prompt and output together.",
+    "max_num_seqs": "The most sequences that run at once.",
+    "max_num_batched_tokens": "The most tokens in one step.",
+    "gpu_memory_utilization": "The share of the GPU's memory to use.",
+    "kv_cache_memory_bytes": "The size of the whole pool: state, snapshots and KV.",
+    "enforce_eager": "Run without CUDA graphs.",
+    "autotune": "runtime, off, or the lengths to tune for: LEN,LEN,...",
+    "enable_prefix_caching": "Reuse the state and KV of prefixes seen before.",
+    "speculative_tokens": "Tokens to draft each step by n-gram lookup.",
+    "deterministic": "Give a request the same bits whatever else is running.",
+    "tensor_parallel_size": "The GPUs that share each replica of the model.",
+    "context_parallel_size": "The GPUs that share each prefill step's tokens, and each sequence's state and KV.",
+    "context_parallel_order": "How they share the tokens: zigzag or contiguous.",
+    "data_parallel_size": "The replicas behind the port, each on its own GPUs.",
+    "enable_dp_attention": "Split MLP and MoE layers among the GPUs of all replicas.",
+}
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace a command's first parameter, its `EngineOptions`, with MODEL and the engine's flags."""
+    types = get_type_hints(EngineOptions)
+    flags = []
+    for field in dataclasses.fields(EngineOptions):
+        kind, text = types[field.name], ENGINE_HELP.get(field.name)
+        required = field.default is dataclasses.MISSING
+        about = typer.Argument(help=text) if required else Option(help=text, rich_help_panel="Engine")
+        annotation = Annotated[kind, about]  # type: ignore[valid-type]
+        default = Parameter.empty if required else field.default
+        flags.append(Parameter(field.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation))
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        options = EngineOptions(**{flag.name: values.pop(flag.name) for flag in flags})
+        command(options, **values)
+
+    _, *own = signature(command).parameters.values()
+    run.__signature__ = Signature([flags[0], *(p.replace(kind=Parameter.KEYWORD_ONLY) for p in own), *flags[1:]])  # type: ignore[attr-defined]
+    return run
