@@ -61,7 +61,8 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     ceilings = Ceilings.measure(torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16 if on_gpu else torch.float32)
     started, longest = time.perf_counter(), max(args.longest if "long" in measures else 0, window + 1, 2048)
-    llm = LLM(args.model, load_format="dummy", max_model_len=longest, max_num_seqs=64, autotune=args.autotune)
+    seats = 64 if "decode" in measures else 4  # start-up tunes and captures a decode for each bucket of them
+    llm = LLM(args.model, load_format="dummy", max_model_len=longest, max_num_seqs=seats, autotune=args.autotune)
     engine = llm._engine._engine
     model, bench = engine.worker.model, StepBench(engine, ceilings)
     gc.freeze()  # as the server's engine process does

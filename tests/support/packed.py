@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from plait.layers.loader import Runtime
-from plait.layers.packed import E4M3, Format, Packed
+from plait.layers.packed import E4M3, Format, Packed, pack
 from plait.model.config import Config
 from plait.model.loaders import SafetensorsLoader
 from plait.model.packed_loader import PackedLoader
@@ -73,3 +73,30 @@ def dequantised_copy(folder, target):
     plain = {key: value for key, value in source.config.items() if key != "quantization_config"}
     (target / "config.json").write_text(json.dumps(plain))
     return target
+
+
+def quantise_checkpoint(folder, format):
+    """Rounds the matrices of a `write_checkpoint` folder, in place, into the layouts of compressed-tensors."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        packed = pack(tensors.pop(name), format)
+        if format == Format.FP8:
+            parts = {"": packed.codes, "_scale": packed.row_scales}
+        elif format == Format.W4A16:
+            parts = {"_packed": packed.codes, "_scale": packed.scales}
+        else:
+            codes = packed.codes.view(torch.uint8)
+            parts = {"_packed": codes, "_scale": packed.scales, "_global_scale": 1 / packed.row_scales.amax(0)}
+            parts["_scale"] = (packed.scales.float() * packed.row_scales * parts["_global_scale"]).to(E4M3)
+        tensors |= {name + ending: part.contiguous() for ending, part in parts.items()}
+    save_file(tensors, folder / "model.safetensors")
+    layout, kind, bits = {
+        Format.FP8: ("float-quantized", "float", 8),
+        Format.W4A16: ("pack-quantized", "int", 4),
+        Format.NVFP4: ("nvfp4-pack-quantized", "float", 4),
+    }[format]
+    groups = {"all": {"weights": {"type": kind, "num_bits": bits, "group_size": 128}}}
+    settings = {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    return folder
