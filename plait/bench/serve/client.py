@@ -1,0 +1,145 @@
+"""The HTTP side: sends requests, names their failures, and keeps secrets out of what the server says."""
+
+import asyncio
+import json
+import re
+from contextlib import suppress
+from time import perf_counter
+from typing import Any, Self
+from urllib.parse import parse_qsl, quote
+
+import aiohttp
+import msgspec
+
+from plait.bench.serve.options import Target
+from plait.bench.serve.stream import Failure, Sample, StreamParser, error_message
+from plait.errors import PlaitError
+
+KEEP_ALIVE_SECONDS = 2  # below servers' usual 5, so that no request meets a connection that is being closed
+LINGER_SECONDS = 0.1  # for the end of a body after [DONE], which lets the connection be used again
+MOST_MESSAGE_CHARACTERS, MOST_ERROR_BYTES, MOST_LISTING_BYTES = 300, 1 << 16, 16 << 20
+
+
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
+
+
+class Client:
+    def __init__(self, target: Target, *, chat: bool, fields: dict[str, Any]) -> None:
+        self.target, self.chat, self.fields = target, chat, dict(fields)
+        self.model = target.model
+        self.length_field = "max_tokens"
+        path = target.endpoint or ("v1/chat/completions" if chat else "v1/completions")
+        self._url = f"{target.root}/{path.lstrip('/')}"
+        self.url, _, query = self._url.partition("?")  # without the query, where some servers take a key
+        self._secrets = _secret_pattern(target.headers, query)
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
+            headers={"content-type": "application/json", "accept-encoding": "identity"} | self.target.headers,
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),  # a balancer's cookie would pin every stream to one replica
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    def scrub(self, text: str) -> str:
+        """Text that is fit to show and to store: servers quote keys in their errors."""
+        text = self._secrets.sub("***", text)
+        return printable(text[:MOST_MESSAGE_CHARACTERS]) + "…" * (len(text) > MOST_MESSAGE_CHARACTERS)
+
+    async def connect(self, wait_seconds: float) -> None:
+        """Waits for the server to come up, and takes its first model unless one was named."""
+        url, deadline = f"{self.target.root}/v1/models", perf_counter() + wait_seconds
+        while True:
+            try:
+                async with asyncio.timeout(self.target.timeout), self._session.get(url, allow_redirects=False) as reply:
+                    status, body = reply.status, await _read(reply, MOST_LISTING_BYTES)
+                if status not in (502, 503) or perf_counter() > deadline:
+                    break
+            except (aiohttp.ClientError, OSError) as error:
+                if perf_counter() > deadline:
+                    cause = self.scrub(str(error)) or "no answer"
+                    raise PlaitError(f"cannot reach {self.target.root}: {cause}") from None
+            await asyncio.sleep(0.25)
+        if self.model is None:
+            try:
+                self.model = msgspec.json.decode(body, type=_Models).data[0].id
+            except (ValueError, IndexError, RecursionError):
+                advice = "check --api-key" if status in (401, 403) else "give --model"
+                cause = f"HTTP {status}: {self.scrub(error_message(body))}"
+                raise PlaitError(f"{url} lists no model ({cause}); {advice}") from None
+
+    async def send(self, request: dict[str, Any], sample: Sample) -> str:
+        """Fills in `sample` as the reply arrives, and returns a chat's text."""
+        body = {"model": self.model, self.length_field: sample.max_tokens, "stream": True}
+        body |= {"stream_options": {"include_usage": True}} | request | self.fields
+        data = msgspec.json.encode({name: value for name, value in body.items() if value is not None})
+        parser = StreamParser(sample)
+        try:
+            async with asyncio.timeout(self.target.timeout):
+                await self._stream(data, parser)
+        except Failure as failure:
+            sample.error, sample.message = failure.kind, self.scrub(failure.message)
+        except TimeoutError:
+            sample.error, sample.message = "timeout", f"no whole reply within {self.target.timeout:g} s"
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            sample.error = "truncated" if sample.chunks else "connection"
+            sample.message = self.scrub(str(error) or type(error).__name__)
+        return parser.reply
+
+    def adapt(self, refused: Sample) -> str | None:
+        """Gives up the optional field that a strict server's refusal names first, and says what that costs."""
+        if refused.error not in ("HTTP 400", "HTTP 422"):
+            return None
+        for name in re.findall(r"\w+", refused.message):
+            if name == "ignore_eos" and self.fields.pop(name, None):
+                return "The server refuses ignore_eos, so replies may end early."
+            if name == "stream_options" and name not in self.fields:
+                self.fields[name] = None
+                return "The server refuses stream_options."
+            if name == "max_completion_tokens" and self.length_field != name:
+                self.length_field = name
+                return "The server wants max_completion_tokens in place of max_tokens."
+        return None
+
+    async def _stream(self, data: bytes, parser: StreamParser) -> None:
+        async with self._session.post(self._url, data=data, allow_redirects=False) as reply:
+            if reply.status != 200:
+                message = error_message(await _read(reply, MOST_ERROR_BYTES))
+                raise Failure(f"HTTP {reply.status}", message or reply.reason or "")
+            if reply.content_type in ("application/json", "text/html"):
+                raise Failure("malformed", f"not a stream: {error_message(await _read(reply, MOST_ERROR_BYTES))}")
+            while not parser.done and (piece := await reply.content.readany()):
+                parser.feed(piece, perf_counter())
+            parser.close(perf_counter())
+            with suppress(TimeoutError, aiohttp.ClientError):
+                async with asyncio.timeout(LINGER_SECONDS):
+                    await reply.content.readany()
+
+
+async def _read(reply: aiohttp.ClientResponse, most: int) -> bytes:
+    try:
+        return await reply.content.readexactly(most)
+    except asyncio.IncompleteReadError as short:
+        return short.partial
+
+
+def _secret_pattern(headers: dict[str, str], query: str) -> re.Pattern[str]:
+    """The key, and any header or query value long enough to be one, as itself and as JSON and URLs write it."""
+    secrets = {value for _, value in [*headers.items(), *parse_qsl(query)] if len(value) >= 8}
+    secrets |= {query, *headers.get("authorization", "").split()[-1:]}
+    forms = {form for secret in secrets if secret for form in (secret, json.dumps(secret)[1:-1], quote(secret, ""))}
+    return re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))) or "(?!)")

@@ -1,0 +1,152 @@
+"""The HTML report: one file with no scripts, which fetches nothing."""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+
+import jinja2
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from plait.bench.serve.results import Point, Results
+from plait.bench.serve.tables import LATENCIES, remarks, tables
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's, for colour blindness
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>Load test: {{ runs[0][0].label }}</title>
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 68rem; margin: 0 auto;
+       padding: 1rem 1rem 3rem; overflow-wrap: anywhere }
+h1 { font-size: 1.6rem; margin: .5rem 0 }
+h2 { font-size: 1.2rem; margin: 2.5rem 0 .5rem; padding-top: 1rem; border-top: 1px solid #d5dae1 }
+h3, figcaption { font-size: 1rem; font-weight: 600; margin: 1.2rem 0 .3rem }
+.grid { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 26rem), 1fr)); gap: 0 2.5rem }
+.wide { grid-column: 1 / -1 }
+figure { margin: 0 }
+img { width: 100% }
+.key { display: inline-block; width: .8em; height: .8em; border-radius: 50%; margin-right: .4em }
+.legend span + b { margin-right: 1.2em }
+.quiet, dt { color: #566070 }
+dl { display: grid; grid-template-columns: max-content 1fr; gap: .1rem 1rem }
+dd { margin: 0 }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; white-space: nowrap }
+th, td { padding: .25rem .4rem; text-align: right; border-bottom: 1px solid #e4e8ed }
+th:first-child { text-align: left; padding-left: 0; position: sticky; left: 0; background: #fff }
+tbody th { font-weight: 400 }
+.remarks { background: #fff6e0; border-left: 4px solid #e69f00; padding: .6rem .8rem .6rem 1.8rem }
+@media (max-width: 30rem) { table { font-size: 13px } }
+</style>
+</head>
+<body>
+<h1>Load test</h1>
+<p class="legend">
+{% for run, colour in runs %}<span class="key" style="background: {{ colour }}"></span><b>{{ run.label }}</b>
+{% endfor %}</p>
+<p class="quiet">Each dot is one load, marked with its streams or its requests a second. Lower and further right is
+better.{% if doubts %} <a href="#{{ doubts[0] }}">Errors or notes</a> qualify these figures.{% endif %}</p>
+<div class="grid">
+{% for title, image in plots %}
+<figure><figcaption>{{ title }}</figcaption>
+<img alt="{{ title }}: a plot of the tables below" src="data:image/svg+xml;base64,{{ image }}"></figure>
+{% endfor %}
+</div>
+{% for run, colour in runs %}
+<h2 id="{{ loop.index }}"><span class="key" style="background: {{ colour }}"></span>{{ run.label }}</h2>
+<dl>
+<dt>Model</dt><dd>{{ run.model }}</dd>
+<dt>URL</dt><dd>{{ run.url }}</dd>
+<dt>Date</dt><dd>{{ run.date }}</dd>
+<dt>Workload</dt>
+<dd>{% for name, value in run.workload.items() %}{{ name }}={{ value }}{{ ", " if not loop.last }}{% endfor %}</dd>
+</dl>
+{% if remarks(run) %}
+<ul class="remarks">{% for remark in remarks(run) %}<li>{{ remark }}</li>{% endfor %}</ul>
+{% endif %}
+<div class="grid">
+{% for table in tables(run) %}
+<section{% if loop.first %} class="wide"{% endif %}><h3>{{ table.title }}</h3><div class="scroll"><table>
+<thead><tr>{% for name in table.head %}<th>{{ name }}</th>{% endfor %}</tr></thead>
+<tbody>
+{% for row in table.rows %}
+<tr><th>{{ row[0] }}</th>{% for cell in row[1:] %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}
+</tbody></table></div></section>
+{% endfor %}
+</div>
+{% endfor %}
+</body>
+</html>
+"""
+
+
+def render_report(runs: Sequence[Results]) -> str:
+    plots = [(title, _latency_plot(runs, name)) for name, title in LATENCIES.items()]
+    if any(run.goodput_ms for run in runs):
+        plots.append(("Goodput: requests within the limits (higher is better)", _goodput_plot(runs)))
+    page = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).from_string(_PAGE)
+    doubts = [number for number, run in enumerate(runs, 1) if remarks(run)]
+    coloured = list(zip(runs, COLOURS, strict=False))
+    return page.render(runs=coloured, plots=plots, doubts=doubts, tables=tables, remarks=remarks)
+
+
+def _latency_plot(runs: Sequence[Results], name: str) -> str:
+    axes = _axes("ms")
+    _draw(axes, runs, lambda point: getattr(getattr(point, name), "p50", None))
+    _draw(axes, runs, lambda point: getattr(getattr(point, name), "p99", None), dashed=True)
+    low, high = axes.dataLim.intervaly
+    if 0 < 20 * low < high:
+        axes.set_yscale("log")
+        axes.set_ylabel("ms, log scale")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.update_datalim([(0, 0)], updatex=False)
+        axes.set_ylim(bottom=0)
+    keys = [axes.plot([], [], style, color="#566070")[0] for style in ("-", "--")]
+    axes.legend(keys, ["median", "p99"], frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 0.97))
+    return _image(axes)
+
+
+def _goodput_plot(runs: Sequence[Results]) -> str:
+    axes = _axes("Good requests/s")
+    _draw(axes, runs, lambda point: point.request_goodput)
+    axes.set_ylim(bottom=0)
+    return _image(axes)
+
+
+def _axes(unit: str) -> Axes:
+    axes = Figure(figsize=(4.8, 3.2), layout="constrained").add_subplot(xlabel="Output tokens/s", ylabel=unit)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#e4e8ed")
+    axes.margins(0.12)
+    axes.locator_params(nbins=6)
+    return axes
+
+
+def _draw(axes: Axes, runs: Sequence[Results], value: Callable[[Point], float | None], *, dashed: bool = False) -> None:
+    """Only numbers go into a plot. Labels stay in the page, where they are escaped."""
+    for run, colour in zip(runs, COLOURS, strict=False):
+        ordered = sorted(run.points, key=lambda point: (point.load.concurrency or 0, point.load.rate or 0))
+        dots = [(point.output_throughput, y, point.load) for point in ordered if (y := value(point)) is not None]
+        style, size, alpha = ("--o", 3, 0.6) if dashed else ("-o", 5, 1)
+        axes.plot([x for x, _, _ in dots], [y for _, y, _ in dots], style, color=colour, markersize=size, alpha=alpha)
+        for x, y, load in () if dashed else dots:
+            mark = f"{load.rate:g}/s" if load.rate else str(load.concurrency)
+            axes.annotate(mark, (x, y), (4, -11), textcoords="offset points", color=colour, fontsize=9)
+
+
+def _image(axes: Axes) -> str:
+    axes.set_xlim(left=0)
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.8g}"))
+    assert isinstance(axes.figure, Figure)
+    axes.figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    return base64.b64encode(svg.getvalue()).decode()
