@@ -18,28 +18,22 @@ from pathlib import Path
 import httpx
 
 import plait
+from plait.bench.serve.client import Client
+from plait.bench.serve.options import Target
+from plait.bench.serve.stream import Sample
 
 START_SECONDS, LOAD_SECONDS = 600, 1800
 
 
-async def stream(port: int, prompt: list[int], tokens: int) -> int:
-    """Reads one streamed completion to its end, as cheaply as it can, and returns the tokens that it reports."""
-    settings = {"max_tokens": tokens, "temperature": 0.8, "top_p": 0.95, "ignore_eos": True, "stream": True}
-    body = json.dumps({"model": "model", "prompt": prompt, "stream_options": {"include_usage": True}, **settings})
-    head = f"Host: localhost\r\nConnection: close\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    writer.write(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
-    reply = await reader.read()
-    writer.close()
-    events = [line.removeprefix(b"data: ") for line in reply.splitlines() if line.startswith(b"data: ")]
-    if events[-1:] != [b"[DONE]"]:
-        raise RuntimeError(f"a stream ended with {reply[-300:]!r}")
-    return json.loads(events[-2])["usage"]["completion_tokens"]
-
-
 async def load(port: int, prompts: list[list[int]], tokens: int) -> int:
-    async with asyncio.timeout(LOAD_SECONDS):
-        return sum(await asyncio.gather(*(stream(port, prompt, tokens) for prompt in prompts)))
+    """Streams every prompt at once, and returns the tokens that the server reports."""
+    target = Target(f"http://127.0.0.1:{port}", model="model", timeout=LOAD_SECONDS)
+    samples = [Sample(time.perf_counter(), tokens) for _ in prompts]
+    async with Client(target, chat=False, fields={"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}) as client:
+        await asyncio.gather(*map(client.send, ({"prompt": prompt} for prompt in prompts), samples))
+    if failed := next((sample for sample in samples if sample.error), None):
+        raise RuntimeError(f"a stream failed with {failed.error}: {failed.message}")
+    return sum(sample.output_tokens for sample in samples)
 
 
 def wait_until_healthy(server: subprocess.Popen[bytes], port: int) -> None:

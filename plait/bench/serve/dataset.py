@@ -12,10 +12,8 @@ from plait.server.tokenizer import read_text
 
 MOST_BYTES = 1 << 30
 LENGTH_FIELDS = ("output_tokens", "max_completion_tokens", "max_tokens")  # in order of preference
-SENT_FIELDS = frozenset(
-    {"tools", "tool_choice", "response_format", "stop", "seed", "temperature", "top_p", "top_k"}
-    | {"reasoning_effort", "chat_template_kwargs"}
-)
+NUMBER_FIELDS = ("temperature", "top_p", "top_k", "seed")
+OTHER_FIELDS = ("tools", "tool_choice", "response_format", "stop", "reasoning_effort", "chat_template_kwargs")
 
 _Filled = Meta(min_length=1)
 _Length = Annotated[int, Meta(ge=1, le=1 << 31)]
@@ -32,6 +30,10 @@ class _Line(Struct):
     output_tokens: _Length | None = None
     max_completion_tokens: _Length | None = None
     max_tokens: _Length | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
 
 
 class Record(NamedTuple):
@@ -69,10 +71,12 @@ def read_dataset(path: Path, chat: bool | None) -> Dataset:
             raise PlaitError(f"{path}, line {number}: token ids cannot be sent to chat")
         if not chat and "messages" in request:
             raise PlaitError(f"{path}, line {number}: messages need --backend openai-chat")
-    return Dataset(list(records.values()), chat, sorted(names - SENT_FIELDS - set(_Line.__struct_fields__)))
+    return Dataset(list(records.values()), chat, sorted(names - {*OTHER_FIELDS, *_Line.__struct_fields__}))
 
 
 def _fields(line: str) -> dict[str, Any]:
+    if line.startswith("["):
+        raise ValueError("each line must be one JSON object, but this starts an array; jq -c '.[]' converts one")
     try:
         fields = json.loads(line)
     except json.JSONDecodeError as error:
@@ -86,7 +90,8 @@ def _record(fields: dict[str, Any]) -> Record:
     line = msgspec.convert(fields, _Line, strict=False)  # not strict, since exports write 64 as 64.0 or "64"
     if (line.prompt is None) == (line.messages is None):
         raise ValueError("each line needs either prompt or messages")
-    request = {name: value for name, value in fields.items() if name in SENT_FIELDS}
+    given = {name: getattr(line, name) for name in NUMBER_FIELDS} | {name: fields.get(name) for name in OTHER_FIELDS}
+    request = {name: value for name, value in given.items() if value is not None}
     request |= {"prompt": line.prompt} if line.messages is None else {"messages": fields["messages"]}
     msgspec.json.encode(request)  # refuses half a surrogate pair now, rather than during the run
     return Record(request, next(filter(None, (getattr(line, name) for name in LENGTH_FIELDS)), None))
