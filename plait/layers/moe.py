@@ -12,7 +12,6 @@ A rank holds whole routed experts, and some channels of the shared one. `widen` 
 import torch
 from torch import Tensor
 
-from plait.errors import PlaitError
 from plait.layers.forward_batch import ForwardBatch
 from plait.layers.kernels.activation import activate
 from plait.layers.kernels.fp8_matmul import suits_fp8
@@ -49,7 +48,7 @@ class MoE(Mixer):
     ) -> None:
         """`bias` applies to the shared expert and the latent projections. Routed experts have none.
 
-        A `softmax` router has no correction bias. Gated routed experts are stored stacked, and are never quantised.
+        A `softmax` router has no correction bias.
         """
         runtime = loader.runtime
         self.tuner, self.gated, team = runtime.tuner, gated, runtime.ranks.team
@@ -65,23 +64,15 @@ class MoE(Mixer):
         self.counts = torch.zeros(len(held), dtype=torch.int32, device=runtime.device)  # each one's rows, last step
 
         size, shared = latent or hidden, f"{name}.shared_experts"
-        self.up: Matrix
-        self.down: Matrix
+        inputs = ("gate", "up") if gated else ("up",)
+        self.up = _load_experts(loader, f"{name}.experts", inputs, (experts, width, size), held)
+        self.down = _load_experts(loader, f"{name}.experts", ("down",), (experts, size, width), held)
         if gated:
-            if loader.has(f"{name}.experts.0.down_proj.weight"):
-                raise PlaitError(
-                    f"{name}.experts are stored one by one, as quantisers leave them, "
-                    "but plait serves gated routed experts only stacked and unquantised"
-                )
-            self.up = loader.tensor(f"{name}.experts.gate_up_proj", (experts, 2 * width, size), keep=[held])
-            self.down = loader.tensor(f"{name}.experts.down_proj", (experts, size, width), keep=[held])
             both = [channels, spread(channels, 1, shared_width)]
             self.shared_up = Linear.load(
                 loader, f"{shared}.gate_up_proj", 2 * shared_width, hidden, bias=bias, outputs=both
             )
         else:
-            self.up = _load_experts(loader, f"{name}.experts", "up_proj", (experts, width, size), held)
-            self.down = _load_experts(loader, f"{name}.experts", "down_proj", (experts, size, width), held)
             self.shared_up = Linear.load(
                 loader, f"{shared}.up_proj", shared_width, hidden, bias=bias, outputs=[channels]
             )
@@ -127,11 +118,18 @@ class MoE(Mixer):
         return sum((linear.cost() for linear in (self.shared_up, self.shared_down, *(self.latent or ()))), cost)
 
 
-def _load_experts(loader: Loader, name: str, projection: str, shape: tuple[int, int, int], held: range) -> Matrix:
-    """One projection of the `held` experts, whether the checkpoint stacks them or stores each by itself."""
-    names = [f"{name}.{expert}.{projection}.weight" for expert in range(shape[0])]
-    if not any(map(loader.has, names)):
-        return loader.matrix(f"{name}.{projection}", shape, keep=[held])
-    # The others are checked, but not read.
-    each = [loader.matrix(name, shape[1:], keep=None if expert in held else []) for expert, name in enumerate(names)]
-    return join([each[expert][None] for expert in held], loader.runtime.dtype)
+def _load_experts(
+    loader: Loader, name: str, projections: tuple[str, ...], shape: tuple[int, int, int], held: range
+) -> Matrix:
+    """Projections of one input, joined, of the `held` experts. A checkpoint stacks them, or stores each by itself."""
+    experts, outputs, inputs = shape
+    names = [[f"{name}.{expert}.{part}_proj.weight" for part in projections] for expert in range(experts)]
+    if not any(loader.has(first) for first, *_ in names):
+        stack = f"{name}.{'_'.join(projections)}_proj"
+        return loader.matrix(stack, (experts, len(projections) * outputs, inputs), keep=[held])
+    each = [  # the others are checked, but not read
+        [loader.matrix(part, (outputs, inputs), keep=None if expert in held else []) for part in parts]
+        for expert, parts in enumerate(names)
+    ]
+    dtype = loader.runtime.dtype
+    return join([join(each[expert], dtype)[None] for expert in held], dtype)

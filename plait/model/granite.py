@@ -34,7 +34,8 @@ def build(config: Config, loader: Loader) -> Model:
     hidden, eps = config.size("hidden_size"), config.number("rms_norm_eps", default=1e-6)
     embedding = config.number("embedding_multiplier", default=1.0)
     output = config.number("residual_multiplier", default=1.0) / embedding
-    factors = {f".{name}_proj.{part}": output for name in ("out", "o", "down") for part in ("weight", "bias")}
+    ends = ("out_proj", "o_proj", "shared_experts.down_proj")  # routed experts are scaled through their shares
+    factors = {f".{name}.{part}": output for name in ends for part in ("weight", "bias")}
     loader = Scaled(loader, factors | {"model.norm.weight": 1 / config.number("logits_scaling", default=1.0)})
     rotates = config.values.get("position_embedding_type") == "rope"
     rope = read_rope(config, hybrid.head_size(config), loader.runtime) if rotates else None

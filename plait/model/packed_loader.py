@@ -3,6 +3,7 @@
 | Layout                   | Codes                            | Scales                                             |
 |--------------------------|----------------------------------|----------------------------------------------------|
 | FP8                      | weight e4m3 [N, K]               | weight_scale, of the tensor, rows or blocks        |
+| FP8 experts, stacked     | NAME e4m3 [E, N, K]              | NAME_scale [E, N, 1]                               |
 | ModelOpt NVFP4           | weight u8 [N, K/2]               | weight_scale [N, K/16], times weight_scale_2       |
 | compressed-tensors NVFP4 | weight_packed u8 [N, K/2]        | weight_scale [N, K/16], over weight_global_scale   |
 | compressed-tensors int4  | weight_packed i32 [N, K/8]       | weight_scale [N, G], weight_zero_point [N/8, G]    |
@@ -14,6 +15,7 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +27,7 @@ from plait.layers.kernels.launch import INTERPRETED, cdiv
 from plait.layers.loader import Dummy, Loader
 from plait.layers.packed import (
     E4M3,
+    LARGEST_GROUP,
     MIDDLE,
     NVFP4_GROUP,
     WORD,
@@ -49,6 +52,7 @@ _UNUSED = (*_KV_SCALES, "input_scale", "input_global_scale", "input_zero_point",
 _HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
 _PACKED_AT_ONCE = 1 << 26  # weights, which bounds the scratch memory of rounding
+_JOINED = re.compile(r"(?<=\.experts\.)\d+|(?<=\.)([qkv]|gate|up)(?=_proj\.weight$)")  # what differs within a product
 
 Rows = Sequence[range] | None
 Finish = Callable[[], Packed]  # the arithmetic of a read, which a survey leaves out
@@ -101,6 +105,7 @@ class PackedLoader(Loader):
         super().__init__(inner.runtime)
         self._inner, self._device, self._target = inner, device, target
         self._stored, self._settings = (stored or {}, settings) if settings else ({}, Quantisation(""))
+        self._products: dict[str, tuple[set[object], int]] = {}  # in a survey: their parts' kinds, and the bytes saved
 
     def has(self, name: str) -> bool:
         return self._inner.has(name) or self._reader(name) is not None
@@ -114,6 +119,8 @@ class PackedLoader(Loader):
         reader = self._reader(name)
         target = self._target if convert and shape[-1] % NVFP4_GROUP == 0 else None
         if reader is None and target is None:
+            if keep != []:
+                self._weigh_product(name, None, 0)
             return self._inner.tensor(name, shape, dummy=Dummy.MATRIX, keep=keep, dim=dim)
 
         # A rank's columns are cut after packing, so that it has the very codes that one rank would.
@@ -122,7 +129,7 @@ class PackedLoader(Loader):
         survey = self._inner if isinstance(self._inner, Survey) else None
         parameters, before = (survey.parameters, survey.bytes) if survey else (0, 0)
         if reader is not None:
-            format, group, finish = reader(name.removesuffix(".weight"), shape[0], shape[1], rows)
+            format, group, finish = reader(name.removesuffix(".weight"), *shape, rows)
         else:
             assert target is not None
             format, group, finish = target, NVFP4_GROUP, self._round(name, shape, rows, target)
@@ -134,7 +141,10 @@ class PackedLoader(Loader):
             plain = torch.empty(*lines, len(columns), dtype=self.runtime.dtype, device="meta")
             read = survey.bytes - before
             size = read if reader else packed_bytes(format, math.prod(lines), shape[-1])
-            survey.growth += (size * len(columns) // shape[-1] if stays_packed else plain.nbytes) - read
+            size = size * len(columns) // shape[-1] if stays_packed else plain.nbytes
+            survey.growth += size - read
+            if lines[0]:
+                self._weigh_product(name, (format, math.gcd(group, LARGEST_GROUP)), plain.nbytes - size)
             survey.parameters = parameters + plain.numel()
             return plain
         if not lines[0]:
@@ -144,6 +154,16 @@ class PackedLoader(Loader):
         if not whole_words:
             logger.info("Dequantising %s: its groups or this rank's columns are not multiples of %d", name, WORD)
         return finish().dequantise(self.runtime.dtype)[..., columns.start : columns.stop].contiguous()
+
+    def _weigh_product(self, name: str, kind: object, saved: int) -> None:
+        """`join` will dequantise all parts of a product whose parts differ in kind, so a survey counts no saving."""
+        if isinstance(self._inner, Survey):
+            product = _JOINED.sub("", name)
+            kinds, earlier = self._products.get(product, (set(), 0))
+            kinds, saved = kinds | {kind}, saved + earlier
+            if len(kinds) > 1:
+                self._inner.growth, saved = self._inner.growth + saved, 0
+            self._products[product] = kinds, saved
 
     def _check_gpu(self, format: Format) -> None:
         if format != Format.W4A16 and self._device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
@@ -160,10 +180,10 @@ class PackedLoader(Loader):
 
         return finish
 
-    def _reader(self, name: str) -> Callable[[str, int, int, Rows], tuple[Format, int, Finish]] | None:
+    def _reader(self, name: str) -> Callable[..., tuple[Format, int, Finish]] | None:
         module = name.removesuffix(".weight")
         if module == name:
-            return None
+            return self._fp8_stack if name in self._stored and self._stored[name].dtype == "F8_E4M3" else None
         if f"{module}.qweight" in self._stored:
             return self._auto_round
         if packed := self._stored.get(f"{module}.weight_packed"):
@@ -185,6 +205,11 @@ class PackedLoader(Loader):
             return Packed(Format.FP8, codes, by_row, group=group)
 
         return Format.FP8, group, finish
+
+    def _fp8_stack(self, name: str, E: int, N: int, K: int, experts: Rows) -> tuple[Format, int, Finish]:
+        codes = self._inner.tensor(name, (E, N, K), dtype=E4M3, keep=experts)
+        scales = self._inner.tensor(f"{name}_scale", (E, N, 1), dtype=torch.float32, keep=experts)
+        return Format.FP8, K, lambda: Packed(Format.FP8, codes, row_scales=scales)
 
     def _nvfp4(self, module: str, N: int, K: int, rows: Rows) -> tuple[Format, int, Finish]:
         divides = f"{module}.weight_packed" in self._stored

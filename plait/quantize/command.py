@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import importlib.util
 import logging
@@ -17,7 +18,6 @@ import torch
 
 from plait.errors import PlaitError
 from plait.layers.loader import Runtime
-from plait.layers.moe import MoE
 from plait.model.config import Config
 from plait.model.loaders import Survey
 from plait.model.registry import family_of
@@ -56,6 +56,7 @@ def run(model: str, revision: str | None, recipe: Recipe, calibration: Path, out
         from plait.quantize.rounding import tune
 
         gc.freeze()  # AutoRound collects garbage several times a block, and would walk all these imports
+        atexit.register(gc.unfreeze)  # or Triton's bindings report themselves as leaks, after the result
         logger.info("Tuning on %d samples, %d tokens in all", len(samples.tuning), sum(map(len, samples.tuning)))
         with member.joined():
             save = tune(source.folder, samples.tuning, recipe, member)
@@ -84,11 +85,7 @@ def _check_model(model: str, source: ModelSource) -> None:
         raise PlaitError(f"{model} cannot be quantised: auto-round tunes models of transformers, which has no Evo 2")
     config = Config(source.config)
     survey = Survey(Runtime(torch.device("cpu"), torch.float32, source.max_position_embeddings))
-    mixers = (block.mixer for block in family_of(config).build(config, survey).blocks)
-    if any(isinstance(mixer, MoE) and mixer.gated for mixer in mixers):
-        raise PlaitError(
-            f"{model} cannot be quantised: it has gated routed experts, which plait serves only unquantised"
-        )
+    family_of(config).build(config, survey)
 
 
 @contextmanager
@@ -128,7 +125,7 @@ def left_unquantised(output: Path, recipe: Recipe) -> Iterator[tuple[str, str]]:
             yield module, "an embedding is looked up, not multiplied"
         elif module.endswith("lm_head"):
             yield module, "the head's errors would go straight to the logits"
-        elif module.endswith(".gate"):
+        elif module.endswith((".gate", ".router", ".router.layer")):
             yield module, "a router's errors would change the choice of experts"
         elif recipe.scheme == "W4A16" and not recipe.group_for(tensor.shape[-1]):
             yield module, f"its {tensor.shape[-1]} inputs are not a multiple of {LEAST_GROUP}"

@@ -11,11 +11,13 @@ from plait.errors import PlaitError
 from plait.layers.loader import Runtime
 from plait.layers.packed import Format, pack
 from plait.layers.scaled import Scaled
+from plait.model import packed_loader
 from plait.model.load import load_model
 from plait.model.loaders import DummyLoader
 from plait.options import EngineOptions
 from plait.testing import check_model
 from tests.support.checkpoints import write_checkpoint
+from tests.support.driver import Driver, random_tokens, values
 from tests.support.evo2 import evo2_outputs, write_evo2
 from tests.support.hybrids import HYBRIDS, save_hybrid
 from tests.support.reference import reference_logits
@@ -69,15 +71,38 @@ def test_a_bad_config_is_refused_by_key(tmp_path, name, changes, message):
         load_model(EngineOptions(str(tmp_path), device="cpu"))
 
 
-def test_gated_experts_as_a_quantiser_stores_them_are_refused_by_name(tmp_path):
+@pytest.mark.parametrize("layout", ["stacked", "one by one", "converted while loading"])
+def test_granites_routed_experts_in_fp8(tmp_path, monkeypatch, layout):
+    """As llmcompressor's older releases store them, and as auto-round does. transformers gets the rounded weights."""
     save_hybrid(tmp_path, HYBRIDS["granite moe"])
-    file, expert = tmp_path / "model.safetensors", "model.layers.0.block_sparse_moe.experts.0.down_proj"
-    save_file(load_file(file) | {f"{expert}.weight_packed": torch.zeros(64, 6, dtype=torch.int32)}, file)
-    config = tmp_path / "config.json"
-    settings = {"quantization_config": {"quant_method": "compressed-tensors"}}
-    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
-    with pytest.raises(PlaitError, match="gated routed experts only stacked and unquantised"):
-        load_model(EngineOptions(str(tmp_path), device="cpu"))
+    file, config, stored = tmp_path / "model.safetensors", tmp_path / "config.json", {}
+    tensors = load_file(file)
+    for name, weight in list(tensors.items()):
+        if name.endswith(("_linear.weight", "_proj.weight")):
+            packed = pack(weight, Format.FP8)
+            tensors[name], parts = packed.dequantise(torch.float32), {name: packed}
+            if layout == "one by one" and weight.ndim == 3:
+                stem, _, _ = name.rsplit(".", 2)
+                cuts = {"gate": slice(48), "up": slice(48, 96)} if "input" in name else {"down": slice(64)}
+                parts = {f"{stem}.experts.{e}.{k}_proj.weight": packed[e][cuts[k]] for e in range(6) for k in cuts}
+            for key, part in parts.items():
+                stored |= {key: part.codes.clone(), f"{key}_scale": part.row_scales.clone()}
+        else:
+            stored[name] = weight
+    save_file(tensors, file, {"format": "pt"})
+    tokens = random_tokens(20, 0, vocab=200)
+    reference = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(tmp_path)
+    wanted = reference(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(1)[range(19), tokens[1:]]
+    if layout != "converted while loading":
+        save_file(stored, file.with_suffix(".new"))
+        file.with_suffix(".new").replace(file)
+        settings = {"quantization_config": {"quant_method": "compressed-tensors"}}
+        config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    monkeypatch.setattr(packed_loader, "INTERPRETED", True)  # so that matrices stay packed
+    driver = Driver(tmp_path, quantization="fp8", **POOL)
+    experts = driver.engine.worker.model.blocks[1].mixer
+    assert experts.up.format == experts.down.format == Format.FP8
+    assert values(driver.run(tokens, 0, prompt_logprobs=0).prompt_logprobs) == pytest.approx(wanted.tolist(), abs=2e-4)
 
 
 @pytest.mark.parametrize("format", Format)

@@ -116,6 +116,28 @@ def test_formats_mix_by_module(packed, tmp_path):
     assert torch.equal(attention.qkv.weight, torch.cat([nvfp4[:64], fp8[64:96], nvfp4[96:]]))
 
 
+@pytest.mark.parametrize("odd", ["experts.0.up_proj", "experts.1.down_proj", "k_proj"])
+@pytest.mark.parametrize("other", ["modelopt-fp8", None])
+def test_the_check_of_memory_counts_a_product_of_mixed_formats_as_dequantised(
+    packed, tmp_path, monkeypatch, odd, other
+):
+    def borrow(settings, tensors):
+        donor = FIXTURES / other if other else dequantised_copy(FIXTURES / "modelopt-nvfp4", tmp_path)
+        for key in [key for key in tensors if f".{odd}." in key]:
+            del tensors[key]
+        tensors |= {key: value for key, value in load_file(donor / "model.safetensors").items() if f".{odd}." in key}
+
+    def weighed_and_held(folder):
+        _, attention, moe = (block.mixer for block in load(folder).blocks)
+        return sizes[-1], attention.qkv.weight.nbytes + moe.up.nbytes + moe.down.nbytes
+
+    sizes = []
+    monkeypatch.setattr("plait.model.load._check_fit", lambda size, *_: sizes.append(size))
+    before, after = map(weighed_and_held, (FIXTURES / "modelopt-nvfp4", edited(tmp_path, "modelopt-nvfp4", borrow)))
+    row_scales = 4 * 128  # which the checkpoint stores as one number
+    assert after[0] - before[0] == pytest.approx(after[1] - before[1], abs=row_scales)
+
+
 def test_real_modelopt_settings_are_known(shared, tmp_path):
     write_checkpoint(tmp_path)
     for settings in (shared / "configs").glob("*.hf_quant_config.json"):

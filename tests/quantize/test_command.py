@@ -73,13 +73,8 @@ def test_a_quantised_model_is_refused(tmp_path):
 
 
 def test_what_could_not_be_served_afterwards_is_refused_before_tuning(tmp_path):
-    save_hybrid(tmp_path / "granite", HYBRIDS["granite moe"])
     windowed = write_checkpoint(tmp_path / "windowed", sliding_window=8)
-    for model, message in (
-        (tmp_path / "granite", "gated routed experts"),
-        (windowed, "sliding_window is 8"),
-        ("arcinstitute/evo2_7b", "has no Evo 2"),
-    ):
+    for model, message in ((windowed, "sliding_window is 8"), ("arcinstitute/evo2_7b", "has no Evo 2")):
         with pytest.raises(PlaitError, match=message):
             run(str(model), None, RECIPE, tmp_path / "data", tmp_path / "out", 1)
 
@@ -123,3 +118,19 @@ def test_a_hybrid_is_tuned_saved_and_served(tmp_path, scheme, ranks):
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after\n$", done.stdout).groups())
     assert after != before and after == pytest.approx(before, rel=0.3)
     assert (output / "tokenizer_config.json").read_bytes() == (model / "tokenizer_config.json").read_bytes()
+
+
+@pytest.mark.slow
+@needs_extra
+def test_granites_routed_experts_are_tuned_too(tmp_path):
+    model, data = write_checkpoint(tmp_path / "model"), tmp_path / "data.jsonl"  # for its tokenizer
+    sizes = {"vocab_size": 384, "intermediate_size": 32, "shared_intermediate_size": 64}
+    save_hybrid(model, HYBRIDS["granite moe"] | sizes)
+    data.write_text("\n".join(json.dumps({"input_ids": random_tokens(20, n)}) for n in range(8)))
+    command = [sys.executable, "-m", "plait", "quantize", model, "--scheme=W4A16", "--iterations=2"]
+    command += ["--calibration", data, "--output", tmp_path / "out"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0 and "nanobind: leaked" not in done.stderr, done.stderr[-4000:]
+    assert re.findall(r"Not quantised: \S+ \((\w+ \w+)", done.stdout) == ["an embedding"] + ["a router"] * 3
+    before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after\n$", done.stdout).groups())
+    assert after != before and after == pytest.approx(before, rel=0.05)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from plait.layers.kernels import moe
-from plait.layers.kernels.activation import relu2
+from plait.layers.kernels.activation import activate, relu2
 from plait.layers.kernels.fp8_matmul import round_rows, suits_fp8
 from plait.layers.kernels.launch import cdiv, chain, launch, power_of_2, tl, triton, uses_triton
 from plait.layers.kernels.moe import find_expert_tile
@@ -53,8 +53,8 @@ def _packed_grouped(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor,
     out: tl.tensor, counts: tl.tensor, choices: tl.tensor, shares: tl.tensor, rows: tl.tensor,
     FORMAT: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, N: tl.constexpr, UP: tl.constexpr,
-    EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    PDL: tl.constexpr,
+    GATED: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     across: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     blocks: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
@@ -83,13 +83,17 @@ def _packed_grouped(
         acc *= tl.load(x_scales + source, listed, 0.0)[None, :]
     if row_scales is not None:
         acc *= tl.load(row_scales + lines)[:, None]
-    acc = relu2(acc) if UP else acc * tl.load(shares + entry, listed, 0.0)[None, :]
+    if not UP:
+        acc *= tl.load(shares + entry, listed, 0.0)[None, :]
+    elif not GATED:
+        acc = relu2(acc)
     tl.store(out + target.to(tl.int64)[None, :] * N + n[:, None], acc, listed[None, :] & (n < N)[:, None])
 
 
 def _launch(
-    x: Tensor, x_scales: Tensor | None, weights: Packed, routes: Routes, out: Tensor, tiles: Tiles, *, up: bool
-) -> None:
+    x: Tensor, x_scales: Tensor | None, weights: Packed, routes: Routes, out: Tensor, tiles: Tiles, *, up: bool,
+    gated: bool,
+) -> None:  # fmt: skip
     (experts, outputs, _), rows = weights.shape, routes.choices.shape[1]
     choices = rows * routes.top_k
     most_tiles = min(
@@ -97,25 +101,28 @@ def _launch(
     )
     launch(
         _packed_grouped, (most_tiles * cdiv(outputs, tiles.outputs),), x, x_scales, *weights.tensors, out,
-        routes.counts, routes.choices, routes.shares, rows, N=outputs, UP=up, EXPERTS=experts,
+        routes.counts, routes.choices, routes.shares, rows, N=outputs, UP=up, GATED=gated, EXPERTS=experts,
         BLOCK_E=power_of_2(experts), BLOCK_M=tiles.rows, BLOCK_N=tiles.outputs, BLOCK_K=tiles.depth,
         num_warps=tiles.warps, num_stages=tiles.stages, **constants(weights),
     )  # fmt: skip
 
 
-def _project(x: Tensor, weights: Matrix, routes: Routes, out: Tensor, tuner: Tuner, *, up: bool) -> None:
+def _project(
+    x: Tensor, weights: Matrix, routes: Routes, out: Tensor, tuner: Tuner, *, up: bool, gated: bool = False
+) -> None:
     name, bucket = "experts_up" if up else "experts_down", power_of_2(routes.choices.shape[1])
     shape, mean_rows = (*weights.shape, routes.top_k), bucket * routes.top_k / weights.shape[0] / routes.ranks
     if not isinstance(weights, Packed):
         plain = moe.DETERMINISTIC if tuner.deterministic else moe.candidates(mean_rows)
-        tuner.run(f"lone_{name}", shape, bucket, plain, functools.partial(moe.project, x, weights, routes, out, up=up))
+        attempt = functools.partial(moe.project, x, weights, routes, out, up=up, gated=gated)
+        tuner.run(f"lone_{name}", shape, bucket, plain, attempt)
         return
     fixed = tuner.deterministic or (x.itemsize > 2 and bucket > 1)
     options = (
         (Tiles(64, 64, 256 // x.itemsize),) if fixed else candidates(bucket, mean_rows, x.shape[1], weights.format)
     )
     x, scales = round_rows(x) if mean_rows > FP8_MEAN_ROWS and suits_fp8(weights, tuner) else (x, None)
-    attempt = functools.partial(_launch, x, scales, weights, routes, out, up=up)
+    attempt = functools.partial(_launch, x, scales, weights, routes, out, up=up, gated=gated)
     tuner.run(f"packed_{name}", (*shape, *map(int, weights.kind)), bucket, options, attempt)
 
 
@@ -127,6 +134,6 @@ def run_packed_experts(x: Tensor, up: Matrix, down: Matrix, routes: Routes, out:
         run_packed_experts_twin(x, up, down, routes, out)
     else:
         assert x.is_contiguous() and out.is_contiguous()
-        inner = x.new_empty(len(x) * routes.top_k, up.shape[1])
-        _project(x, up, routes, inner, tuner, up=True)
-        _project(inner, down, routes, out, tuner, up=False)
+        inner, gated = x.new_empty(len(x) * routes.top_k, up.shape[1]), up.shape[1] > down.shape[2]
+        _project(x, up, routes, inner, tuner, up=True, gated=gated)
+        _project(activate(inner, gated=True) if gated else inner, down, routes, out, tuner, up=False)

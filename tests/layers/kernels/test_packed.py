@@ -66,6 +66,19 @@ def test_experts(device, kinds, rows):
     torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=1e-5, equal_nan=True)
 
 
+@pytest.mark.parametrize(("kind", "rows"), [("w4a16", 1), ("fp8", 5), (None, 2)])
+def test_gated_experts(device, kind, rows):
+    up, exact_up = random_packed(kind or "fp8", 3, 32, 32, device=device, group=16)
+    down, exact_down = random_packed("nvfp4", 3, 32, 16, device=device, seed=1)
+    x, out = normal(rows, 32, device=device), torch.full((2, rows, 32), torch.nan, device=device)
+    routes = Gate.random(3, 32, 2, device).route(x)
+    run_packed_experts(x, up if kind else exact_up.float(), down, routes, out, Pick(1))
+    chosen, shares = by_row(routes)
+    gate, value = torch.einsum("rkwh,rh->rkw", exact_up[chosen], x.double()).chunk(2, -1)
+    expected = torch.einsum("rk,rkhw,rkw->krh", shares.double(), exact_down[chosen], gate * gate.sigmoid() * value)
+    torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["fp8", "w4a16", "nvfp4"])
 @pytest.mark.parametrize("rows", [1, 8, 24, 50, 100, 600])
