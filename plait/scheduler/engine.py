@@ -34,6 +34,9 @@ from plait.scheduler.worker import Worker
 COMPILE_WAIT = 0.002
 """Seconds that a step waits for a grammar when it has nothing else to do."""
 
+MEMORY_STEPS = 256
+"""Steps between two readings of the device's memory, which are too slow for every one."""
+
 NOT_FINITE = "the model produced a logit that is not finite"
 NOT_FINITE_ACTIVATION = "the model produced an activation that is not finite"
 NOTHING_LEFT = "the request's constraints allow no token here"
@@ -91,6 +94,7 @@ class Engine:
         self._demands: list[Demand] = []  # of the last step, if replicas take their steps together
         self._outputs: list[Output] = []
         self._totals = Stats()
+        self._steps = itertools.count()
 
         self.policy = Policy(limits, caching=False, drafts=options.speculative_tokens)
         self._warm_up()
@@ -187,7 +191,7 @@ class Engine:
         self._totals.real_rows += flight.real_rows
         self._totals.pad_rows += flight.pad_rows
         for work, job, tokens, logprobs in flight.results():
-            if job.request.done:  # it ended while this step was in flight
+            if work.request.done:  # it ended while this step was in flight
                 self.policy.retire(work, tokens)
             elif output := self._retire_work(work, job, tokens, logprobs):
                 self._outputs.append(output)
@@ -211,10 +215,6 @@ class Engine:
             output.logprobs = [] if logprobs is None else scores.unpack(logprobs[: len(tokens)], sampling.logprobs)
         if fault is not None and not reason:
             output.error = NOT_FINITE if fault == NON_FINITE else NOTHING_LEFT
-        if job.guide is not None and not reason:
-            job.guide.advance(tokens)
-            if job.guide.error:
-                output.error = f"the grammar cannot be enforced: {job.guide.error}"
         if length == request.prompt_length:
             output.cached_tokens = request.cached_tokens or 0
             output.queue_time = job.queue_time or 0.0
@@ -231,6 +231,10 @@ class Engine:
                 output.floats = pooled.tobytes()
                 if not np.isfinite(pooled).all():
                     output.error = NOT_FINITE_ACTIVATION
+        if job.guide is not None and not reason and not output.error:
+            job.guide.advance(tokens)
+            if job.guide.error:
+                output.error = f"the grammar cannot be enforced: {job.guide.error}"
         if output.error:
             self.worker.model.communicator.check()
             output.finish_reason = "error"
@@ -238,10 +242,15 @@ class Engine:
                 self.policy.finish(request)
             if output.error in (NOT_FINITE, NOT_FINITE_ACTIVATION):
                 self.policy.distrust(request)
+                if request.resumed and length == request.known:  # the fault may be another's, met through the cache
+                    job.request = self.policy.retry(request, length)
+                    return None
         return output
 
     def _stats(self) -> Stats:
         policy, pool = self.policy, self.policy.pool
+        if next(self._steps) % MEMORY_STEPS == 0 or not self.busy:
+            self._totals.device_bytes = self.worker.reserved_bytes()
         return replace(
             self._totals,
             running=len(policy.running),
@@ -250,6 +259,7 @@ class Engine:
             state_slots=pool.held_slots,
             snapshots=pool.snapshots,
             pages=pool.held_pages,
+            available_blocks=pool.available_blocks,
             preemptions=policy.preemptions,
             prefix_queries=policy.prefix_queries,
             prefix_hits=policy.prefix_hits,

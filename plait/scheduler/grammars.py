@@ -32,26 +32,31 @@ class Grammars:
         self._threads = ThreadPoolExecutor(THREADS, "grammar")
         self._vocabulary = self._threads.submit(_load_vocabulary, source)
         self._pending: dict[int, Future[LLMatcher]] = {}
+        self._latest = -1, ""  # the last request, and its grammar
 
     def vocabulary(self) -> Vocabulary | None:
         """Waits until it has loaded. If it cannot, each request with a grammar is told why."""
         return None if self._vocabulary.exception() else self._vocabulary.result()
 
     def submit(self, request_id: int, grammar: str) -> None:
-        self._pending[request_id] = self._threads.submit(self._compile, grammar)
+        """A request's choices come one after another, and share one thread, which leaves the rest to others."""
+        shared = self._pending.get(self._latest[0]) if grammar == self._latest[1] else None
+        self._pending[request_id] = shared or self._threads.submit(self._compile, grammar)
+        self._latest = request_id, grammar
 
     def cancel(self, request_id: int) -> None:
-        self._pending.pop(request_id).cancel()
+        if (compiling := self._pending.pop(request_id)) not in self._pending.values():
+            compiling.cancel()
 
     def compiled(self, timeout: float) -> list[int]:
         """Those that `take` would not wait for, after up to `timeout` seconds if there are none."""
         if timeout and self._pending:
-            wait(self._pending.values(), timeout, "FIRST_COMPLETED")
+            wait(set(self._pending.values()), timeout, "FIRST_COMPLETED")
         return [request_id for request_id, future in self._pending.items() if future.done()]
 
     def take(self, request_id: int) -> LLMatcher:
         """Waits for a request's matcher. Raises RequestError if its grammar cannot be enforced."""
-        return self._pending.pop(request_id).result()
+        return self._pending.pop(request_id).result().deep_copy()
 
     def _compile(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)  # errors reach clients

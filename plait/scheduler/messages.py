@@ -61,6 +61,10 @@ class NewRequest(Struct, tag=True):
     readout: Readout | None = None  # only with max_tokens 0
     packed_scores: bool = False  # return the prompt's logprobs as `Output.floats`, with no alternatives
 
+    @property
+    def attached_bytes(self) -> int:
+        return len(self.grammar or "") + (len(self.embeds.rows) if self.embeds else 0)
+
 
 class Abort(Struct, tag=True):
     """Drop a request, with no further output. An unknown or finished id is ignored."""
@@ -107,6 +111,8 @@ class Stats(Struct):
     real_rows: int = 0
     pad_rows: int = 0
     late_compilations: int = 0  # kernels compiled or tuned since the engine became ready
+    available_blocks: int = 0  # that no request holds any part of
+    device_bytes: int = 0
 
 
 class StepOutput(Struct, tag=True):

@@ -9,6 +9,7 @@ request is preempted. The oldest therefore always advances, since one request al
 
 from __future__ import annotations
 
+import copy
 from array import array
 from collections import deque
 from collections.abc import Sequence
@@ -106,6 +107,15 @@ class Policy:
         """
         if self._cache is not None:
             self._cache.discard(request)
+
+    def retry(self, request: Request, length: int) -> Request:
+        """Queues a finished request again from its first `length` tokens, as a copy that no span in flight knows."""
+        again = copy.copy(request)
+        again.tokens, again.keys, again.in_flight, again.done, again.cold = request.tokens[:length], [], 0, False, True
+        if not again.generated:
+            again.cached_tokens = 0
+        self.waiting.appendleft(again)
+        return again
 
     def preempt(self, request: Request) -> None:
         """Sends a running request back to the head of the queue. Its spans in flight still give it their tokens."""
@@ -234,7 +244,7 @@ class Policy:
         request.slot = pool.take_slot() if self.limits.has_state else -1
         request.pages = array("i", hit.pages + pool.take_pages(pages))
         request.context, request.prefill_end, request.known = hit.length, end, len(request.tokens)
-        request.drafted = False
+        request.resumed, request.drafted = hit.length > 0, False
         if request.scoring is not None:
             request.scores = hit.scores + [Scores(request.scoring) for _ in range(hit.length, end, PAGE)]
         if self._cache is not None and self.limits.has_state:

@@ -34,6 +34,10 @@ class Pool:
         return len(self._free)
 
     @property
+    def available_blocks(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    @property
     def held_slots(self) -> int:
         return len(self._slot_holders)
 
@@ -52,7 +56,7 @@ class Pool:
 
     def fits(self, slots: int, pages: int) -> bool:
         """Whether this much can be taken, slots first, if everything that is only kept gives way."""
-        blocks = len(self._free) + len(self._idle) - slots
+        blocks = self.available_blocks - slots
         return blocks >= 0 and pages <= (blocks + len(self._pinned)) * self.pages_per_block - self.held_pages
 
     def take_slot(self) -> int:

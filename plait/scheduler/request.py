@@ -28,6 +28,7 @@ class Request:
         self.cached_tokens: int | None = None  # the hit of its first admission
         self.in_flight = 0  # spans planned and not yet retired
         self.done = False
+        self.cold = False  # it met a NaN after a hit, and now takes nothing from the cache
 
         self.seat = -1
         self.slot = -1
@@ -35,6 +36,7 @@ class Request:
         self.context = 0  # tokens consumed once its spans have run, if every draft in flight is accepted
         self.prefill_end = 0  # it prefills up to here, then decodes
         self.known = 0  # its tokens when it was seated; nothing is sampled before this position
+        self.resumed = False  # whether it started from the cache
         self.drafted = False  # whether drafts follow its last token in the history
         self.marks: list[int] = []  # grid positions worth a snapshot, the most valuable first
         self.scores: list[Scores] = []  # of its prompt, page by page
@@ -51,7 +53,7 @@ class Request:
     @property
     def may_resume(self) -> bool:
         """A readout of all its rows needs them all computed."""
-        return self.readout is None or self.readout.pooling == "last"
+        return not self.cold and (self.readout is None or self.readout.pooling == "last")
 
     def extend(self, tokens: Sequence[int]) -> FinishReason | None:
         """Appends `tokens` as far as the first stop id, and says whether the request has ended."""

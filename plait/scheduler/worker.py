@@ -121,6 +121,9 @@ class Worker:
     def late_compilations(self) -> int:
         return self._counter.count if self._counter else 0
 
+    def reserved_bytes(self) -> int:
+        return torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
+
     def _pool_bytes(self, options: EngineOptions, working: int) -> int:
         if self.device.type == "cpu":
             room = host_memory()

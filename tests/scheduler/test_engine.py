@@ -207,6 +207,35 @@ def test_a_prompt_that_overflows_leaves_nothing_in_the_cache(tmp_path, kind):
     assert [reply.cached_tokens for reply in replies] == [0, 128, 64]
 
 
+@pytest.mark.parametrize("kind", ["dense", "moe", "llama"])
+@pytest.mark.parametrize("leaves", [False, True])
+def test_requests_that_share_a_prefix_with_one_that_overflows_are_unharmed(tmp_path, kind, leaves):
+    """Whether they come before its fault is seen, or it leaves and the fault never is."""
+    shape = {"hybrid_override_pattern": "*M*"} if kind == "dense" else {}
+    driver, shared = Driver(write_checkpoint(tmp_path, kind, tie_word_embeddings=False, **shape)), [9, 10] * 70
+    doomed, neighbour = driver.submit([*shared, 12], 5), driver.submit([11] * 70, 5)
+    sharers = [
+        driver.submit([*shared, 13], count, prompt_logprobs=top) for count, top in ((5, None), (1, None), (0, 0))
+    ]
+    with torch.inference_mode():
+        driver.engine.worker.model.embedding[12] = torch.inf
+    driver.step()
+    if leaves:
+        driver.abort(doomed)
+    driver.drain()
+    assert leaves or "not finite" in doomed.error
+    driver.check(neighbour, *sharers, driver.run(shared))
+
+
+def test_a_fault_of_its_own_after_a_hit_is_tried_only_twice(driver):
+    shared = [9, 10] * 70
+    driver.run(shared)
+    with torch.inference_mode():
+        driver.engine.worker.model.embedding[12] = torch.inf
+    rows, doomed = driver.stats.real_rows, driver.run([*shared, 12], 1)
+    assert "not finite" in doomed.error and driver.stats.real_rows - rows == 13 + 141
+
+
 def test_a_small_pool_limits_concurrency_and_length(dense, driver):
     driver = Driver(dense, kv_cache_memory_bytes=pool_of(driver, 4))
     ready = driver.engine.ready
