@@ -43,6 +43,7 @@ class EngineOptions:
     enable_dp_attention: bool = False
     context_parallel_size: int = 1
     context_parallel_order: str = "zigzag"
+    watchdog_timeout: float = 60
 
     @property
     def replica_size(self) -> int:
@@ -66,6 +67,7 @@ class EngineOptions:
             self._require("data_parallel_size", self.data_parallel_size > 1, "at least 2 with --enable-dp-attention")
             self._require("context_parallel_size", self.context_parallel_size == 1, "1 with --enable-dp-attention")
         self._require("gpu_memory_utilization", 0 < self.gpu_memory_utilization <= 1, "above 0 and at most 1")
+        self._require("watchdog_timeout", self.watchdog_timeout == 0 or self.watchdog_timeout >= 1, "0 or at least 1")
         self._require(
             "speculative_tokens",
             0 <= self.speculative_tokens <= MAX_SPECULATIVE_TOKENS,

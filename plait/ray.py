@@ -7,7 +7,6 @@ router a conversation is a multiplexed model, so it goes back to the replica tha
 import asyncio
 import contextlib
 import hashlib
-import json
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
@@ -17,7 +16,10 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Scope
 
 from plait.errors import PlaitError
-from plait.server.api.endpoint import read_body
+from plait.server import limits
+from plait.server.admission import Admission, Overloaded
+from plait.server.api.auth import Key, is_health
+from plait.server.api.body import parse_json, read_body
 from plait.server.api.errors import ApiError
 from plait.server.app import create_app
 from plait.sizes import DEFAULT_SEATS, PAGE
@@ -49,8 +51,10 @@ def build(args: Mapping[str, Any]) -> Any:
         max_ongoing_requests=seats,  # the rest wait in the gateway, where any replica can take them
         health_check_period_s=2,
     )
-    gateway = serve.deployment(Gateway, ray_actor_options={"num_cpus": 0}, max_ongoing_requests=4096)
-    return gateway.bind(replica.bind(dict(args)))
+    # So many that it is the gateway that bounds the queue, with plait's own refusal.
+    gateway = serve.deployment(Gateway, ray_actor_options={"num_cpus": 0}, max_ongoing_requests=2**20)
+    key = None if args.get("api_key") is None else Key(args["api_key"])
+    return gateway.bind(replica.bind(dict(args)), key, args.get("max_num_queued_reqs", limits.QUEUED_REQUESTS))
 
 
 class Replica:
@@ -95,15 +99,25 @@ class Replica:
 
 
 class Gateway:
-    def __init__(self, replicas: Any) -> None:
+    def __init__(self, replicas: Any, key: Key | None = None, most_waiting: int = limits.QUEUED_REQUESTS) -> None:
         self._replicas = replicas.options(method_name="answer", stream=True)
+        self._key, self._admission = key, Admission(most_waiting, limits.QUEUED_TOKENS)
 
     async def __call__(self, request: Request) -> Response:
-        path = request.scope["path"]
+        if self._key and (refusal := self._key.refusal(request.scope)):
+            return refusal
         try:
-            body = await read_body(request)
+            if is_health(request.scope):  # it needs no key, so its body must not name a conversation
+                return await self._forward(request, b"")
+            with self._admission.preparing() as grown:
+                return await self._forward(request, await read_body(request, grown))
+        except Overloaded as error:
+            return ApiError.overloaded(str(error)).response(request.scope["path"])
         except ApiError as error:
-            return error.response(path)
+            return error.response(request.scope["path"])
+
+    async def _forward(self, request: Request, body: bytes) -> Response:
+        path = request.scope["path"]
         conversation = await asyncio.to_thread(conversation_of, body)
         scope = {key: request.scope[key] for key in _SCOPE if key in request.scope}
         try:
@@ -132,8 +146,10 @@ async def _events(call: Any, path: str) -> AsyncIterator[bytes]:
 def conversation_of(body: bytes) -> str:
     """A name that all turns of a conversation share, or "" to let Serve choose by load. The replica validates."""
     try:
-        fields = msgspec.json.decode(body.decode(json.detect_encoding(body)), type=dict)
-    except (ValueError, RecursionError, msgspec.DecodeError):
+        fields = parse_json(body)
+    except ApiError:
+        return ""
+    if not isinstance(fields, dict):
         return ""
     opening = fields.get("prompt_cache_key") or _opening(
         fields.get("messages") or fields.get("input") or fields.get("prompt")

@@ -29,17 +29,22 @@ def plait(monkeypatch):
 
 
 def test_defaults(plait):
-    assert plait("serve a/b") == (EngineOptions("a/b"), ServerOptions(), "127.0.0.1", 8000)
+    assert plait("serve a/b") == (EngineOptions("a/b"), ServerOptions(), "127.0.0.1", 8000, None)
 
 
 def test_a_vllm_launch_line(plait, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "key")
-    options, server, _, port = plait(
+    options, server, _, port, patience = plait(
         "serve a/b --port 1 --max_model_len 99 --no-enable-prefix-caching --enforce-eager --served-model-name n"
         " --trust-remote-code --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser nano_v3"
+        " --max-num-queued-reqs 7 --max-num-queued-tokens 8 --shutdown-timeout 9"
     )
     assert options == EngineOptions("a/b", max_model_len=99, enable_prefix_caching=False, enforce_eager=True)
-    assert (server, port) == (ServerOptions(["n"], "key"), 1)
+    assert (server, port, patience) == (
+        ServerOptions(["n"], "key", max_num_queued_reqs=7, max_num_queued_tokens=8),
+        1,
+        9,
+    )
 
 
 def test_bench_step_shares_the_engine_flags(plait):

@@ -1,5 +1,6 @@
 """The sample config on a real Ray cluster of one machine."""
 
+import asyncio
 import contextlib
 import importlib.util
 import json
@@ -12,13 +13,16 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import pytest
 import yaml
+from starlette.applications import Starlette
+from starlette.routing import Route
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.serving import ROOT, Server, wait_until
+from tests.support.serving import ROOT, Server, hosting, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs plait[ray]")]
 
@@ -50,6 +54,7 @@ def cluster(folder):
     app["route_prefix"] = "/llm"
     model = str(write_checkpoint(folder / "model"))
     app["args"] |= {"model": model, "device": "cpu", "max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 25}
+    app["args"] |= {"api_key": "sesame", "max_num_queued_reqs": 12}
     replica, gateway = app["deployments"]
     prompt = {"upscale_delay_s": 0, "look_back_period_s": 2, "metrics_interval_s": 0.5}
     replica["autoscaling_config"] |= {"max_replicas": 2, "target_ongoing_requests": 1, **prompt}
@@ -73,7 +78,7 @@ def cluster(folder):
         }
         command = [sys.executable, "-c", CLUSTER, folder / "serve.yaml"]
         process = subprocess.Popen(command, env=os.environ | settings, cwd=folder, stdout=log, stderr=log)
-        server = Server(f"http://127.0.0.1:{port}/llm")
+        server = Server(f"http://127.0.0.1:{port}/llm", authorization="Bearer sesame")
 
         def healthy():
             assert process.poll() is None
@@ -155,6 +160,10 @@ def wait_for_a_new_replica(server, known):
 def test_replicas_scale_keep_conversations_and_survive_a_death(tmp_path):
     with cluster(tmp_path) as (server, root):
         assert not listens_on_all_interfaces(root)
+        stranger = Server(server.url)
+        assert stranger.http.get("/health").status_code == 200
+        turned_away = stranger.post("/v1/completions", {"prompt": "x"})
+        assert turned_away.status_code == 401 and REPLICA not in turned_away.headers
         refusal = server.post("/v1/completions", {"prompt": "x", "temperature": -1})
         assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "temperature")
         endless = {"prompt": "x", "max_tokens": 2000, "ignore_eos": True, "stream": True}
@@ -201,6 +210,34 @@ def test_replicas_scale_keep_conversations_and_survive_a_death(tmp_path):
         if len(new) < 2:
             wait_for_a_new_replica(server, both | new)
         assert len(engines(root)) == 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+def test_the_gateway_bounds_its_queue():
+    from plait import ray
+
+    release = threading.Event()
+
+    async def answer(scope, body):
+        while body and not release.is_set():
+            await asyncio.sleep(0.01)
+        yield 200, []
+
+    replicas = mock.Mock(remote=answer)
+    replicas.options.return_value = replicas
+    gateway = ray.Gateway(replicas, None, 2)
+    app = Starlette(routes=[Route("/{path:path}", gateway.__call__, methods=["GET", "POST"])])
+    with hosting(app) as url, ThreadPoolExecutor(2) as pool:
+        server = Server(url)
+        try:
+            waiting = [pool.submit(server.post, "/v1/completions", {"prompt": "x"}) for _ in range(2)]
+            wait_until(lambda: gateway._admission.requests == 2, "both wait")
+            refusal = server.http.post("/v1/completions")
+            assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
+            assert server.http.get("/health").status_code == 200
+        finally:
+            release.set()
+        assert [each.result().status_code for each in waiting] == [200, 200]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")

@@ -13,6 +13,7 @@ from plait.cli.engine_flags import ENGINE_HELP, with_engine_flags
 from plait.errors import PlaitError
 from plait.options import EngineOptions
 from plait.scheduler.process import log_to_stderr
+from plait.server import limits
 
 app = typer.Typer(
     help="An inference server for hybrid language models.",
@@ -38,6 +39,15 @@ def serve(
     ] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja file or text to use in place of the model's.")] = None,
     metrics_prefix: Annotated[str, Option(help="The prefix of metric names; vllm suits its dashboards.")] = "plait",
+    max_num_queued_reqs: Annotated[
+        int, Option(help="Answer 429 once this many requests are running or waiting.")
+    ] = limits.QUEUED_REQUESTS,
+    max_num_queued_tokens: Annotated[
+        int, Option(help="Answer 429 once this many prompt tokens wait for their first output.")
+    ] = limits.QUEUED_TOKENS,
+    shutdown_timeout: Annotated[
+        float | None, Option(min=0, help="Seconds that requests get to finish after SIGTERM; unlimited by default.")
+    ] = None,
     # vLLM's launch scripts carry these. They are accepted so that such a script runs.
     trust_remote_code: Annotated[bool, Option(hidden=True)] = False,
     enable_auto_tool_choice: Annotated[bool, Option(hidden=True)] = False,
@@ -50,7 +60,9 @@ def serve(
 
     if trust_remote_code or enable_auto_tool_choice or tool_call_parser or reasoning_parser:
         logging.getLogger("plait").info("Parsers are chosen from the chat template, and no remote code is run.")
-    run(options, ServerOptions(served_model_name, api_key, chat_template, metrics_prefix), host, port)
+    queue = max_num_queued_reqs, max_num_queued_tokens
+    server = ServerOptions(served_model_name, api_key, chat_template, metrics_prefix, *queue)
+    run(options, server, host, port, shutdown_timeout)
 
 
 @app.command()

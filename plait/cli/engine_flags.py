@@ -35,6 +35,7 @@ ENGINE_HELP = {
     "context_parallel_order": "How they share the tokens: zigzag or contiguous.",
     "data_parallel_size": "The replicas behind the port, each on its own GPUs.",
     "enable_dp_attention": "Split MLP and MoE layers among the GPUs of all replicas.",
+    "watchdog_timeout": "Seconds without progress after which an engine's process counts as hung; 0 for never.",
 }
 
 

@@ -11,6 +11,7 @@ from plait.model import evo2_files, hub
 from plait.model.config import Config, read_json
 from plait.model.quantisation import Quantisation
 from plait.model.registry import find_family
+from plait.model.weights import list_weights
 from plait.options import EngineOptions
 
 _INDEX = "model.safetensors.index.json"
@@ -80,6 +81,11 @@ class ModelSource:
     def is_evo2(self) -> bool:
         """Such a model has a pickled checkpoint, and bytes for tokens."""
         return bool(self.config["model_type"] == "evo2")
+
+    def check_local_weights(self) -> None:
+        """Finds a folder's absent or truncated safetensors, in less time than an engine takes to import torch."""
+        if self.repo is None and not self.is_evo2:
+            list_weights(self.weight_files(), lambda name: None)
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, or the parts of a pickled checkpoint, downloaded if need be."""

@@ -6,6 +6,7 @@ and the API process ends when it loses a rank, so whichever dies takes all the o
 
 from __future__ import annotations
 
+import faulthandler
 import gc
 import logging
 import os
@@ -23,6 +24,7 @@ from plait.errors import PlaitError
 from plait.options import EngineOptions
 from plait.scheduler.messages import Abort, Failed, NewRequest
 from plait.scheduler.placement import Placement
+from plait.scheduler.progress import Progress
 
 if TYPE_CHECKING:
     from plait.scheduler.engine import Engine
@@ -33,6 +35,7 @@ _READABLE = int(zmq.POLLIN)  # arithmetic on the enum is slow
 WATCH_SECONDS = 0.25  # between two looks at whether the other processes are there
 WATCH_MS = round(1000 * WATCH_SECONDS)
 SILENCE_SECONDS = 6  # after which a process counts as lost. ZeroMQ's own thread answers, whatever Python is doing.
+ARRIVAL_BYTES = 2**18  # once a step has taken this much, the rest waits for the next, so that no flood delays it
 
 Arrivals = tuple[int, list[NewRequest | Abort]]
 """A replica, and messages that reach it together."""
@@ -62,18 +65,24 @@ def log_to_stderr(rank: int | None = None, level: int = logging.INFO) -> None:
     log.setLevel(level)
 
 
-def loop(engine: Engine, replica: int, socket: zmq.Socket[bytes]) -> NoReturn:
+def loop(engine: Engine, replica: int, socket: zmq.Socket[bytes], progress: Progress) -> NoReturn:
     """Step for as long as the team has work. Then its first rank sleeps on the socket, and the others wait for it."""
     decoder, encoder, ranks = msgspec.msgpack.Decoder(Arrivals), msgspec.msgpack.Encoder(), engine.worker.ranks
+    progress.on_cpu = engine.worker.device.type == "cpu"
     socket.send(encoder.encode(engine.ready))
     while True:
-        arrived = []
+        arrived, room = [], ARRIVAL_BYTES
+        if not engine.busy:
+            progress.step_began = None
         if ranks.lockstep.rank == 0:
-            if not engine.busy:
+            if progress.step_began is None:
                 socket.poll()
-            while socket.get(zmq.EVENTS) & _READABLE:  # type: ignore[operator]
+            while room > 0 and socket.get(zmq.EVENTS) & _READABLE:  # type: ignore[operator]
                 arrived.append(socket.recv())
-        for addressee, messages in map(decoder.decode, ranks.lockstep.broadcast(arrived)):
+                room -= len(arrived[-1])
+        arrived = ranks.lockstep.broadcast(arrived)
+        progress.step_began = time.monotonic()
+        for addressee, messages in map(decoder.decode, arrived):
             if addressee == replica:
                 engine.apply(messages)
         step = engine.step()  # also after the last abort, which changes the gauges
@@ -98,11 +107,13 @@ def _exit_with_parent(launch: Launch) -> NoReturn:
     os._exit(1)
 
 
-def _exit_with_server(lifeline: zmq.Socket[bytes]) -> NoReturn:
-    """The API process knows of this rank for as long as its probes reach this socket."""
+def _exit_with_server(lifeline: zmq.Socket[bytes], progress: Progress) -> NoReturn:
+    """The API process knows of this rank while its probes reach this socket, and trusts it while they are answered."""
     ended = lifeline.get_monitor_socket(zmq.EVENT_DISCONNECTED)
     lifeline.send(b"")
     while not ended.poll(WATCH_MS):
+        if lifeline.poll(0) and progress.advanced():
+            lifeline.send(b"")
         while lifeline.poll(0):
             lifeline.recv()
     time.sleep(2 * WATCH_SECONDS)  # if the server was this rank's parent, there is a folder to remove first
@@ -114,12 +125,15 @@ def run(launch: Launch) -> NoReturn:
     # A signal to the whole process group is the API process's to act on: it may still have requests to drain.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    faulthandler.register(signal.SIGUSR1)  # shows where it is stuck
     threading.Thread(target=_exit_with_parent, args=(launch,), daemon=True).start()
     options, rank = launch.options, launch.place.rank
     replica, within = divmod(rank, options.replica_size)
     log_to_stderr(rank if options.ranks > 1 else None, logging.WARNING if within else logging.INFO)
 
     # Only here: the API process imports this module, but not torch.
+    from torch import OutOfMemoryError
+
     from plait.scheduler.engine import Engine
     from plait.scheduler.rendezvous import form_groups, meet
 
@@ -128,11 +142,18 @@ def run(launch: Launch) -> NoReturn:
     context = zmq.Context()
     context.sndhwm = context.rcvhwm = 0
     socket, lifeline = (_connect(context, address, identity(rank, name)) for name in ("main", "lifeline"))
-    threading.Thread(target=_exit_with_server, args=(lifeline,), daemon=True).start()
+    progress = Progress(options.watchdog_timeout)
+    threading.Thread(target=_exit_with_server, args=(lifeline, progress), daemon=True).start()
     try:
-        engine = Engine(options, form_groups(options, launch.place, world))
+        try:
+            engine = Engine(options, form_groups(options, launch.place, world))
+        except (OutOfMemoryError, MemoryError) as error:  # the estimates passed, but another program may share the GPU
+            raise PlaitError(
+                f"the device ran out of memory while {options.model} was starting: free some, or lower "
+                "--gpu-memory-utilization, --max-num-seqs or --max-num-batched-tokens"
+            ) from error
         gc.freeze()  # a full collection over torch's objects would stall a step
-        loop(engine, replica, socket)
+        loop(engine, replica, socket, progress)
     except PlaitError as error:
         reason = str(error)
     except Exception as error:

@@ -6,10 +6,9 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from plait.errors import PlaitError
 from plait.options import EngineOptions
 from plait.scheduler.placement import Placement
-from plait.server.api.auth import RequireKey
+from plait.server.api.auth import Key, RequireKey
 from plait.server.api.routes import add_routes
 from plait.server.service import ServerOptions, Service
 
@@ -37,7 +36,5 @@ def build_app(options: EngineOptions, server: ServerOptions, place: Placement | 
     app.state.service = service
     add_routes(app, keyed=server.api_key is not None)
     if server.api_key is not None:
-        if not server.api_key.strip():
-            raise PlaitError("--api-key is empty")
-        app.add_middleware(RequireKey, key=server.api_key.strip())
+        app.add_middleware(RequireKey, key=Key(server.api_key))
     return app

@@ -4,11 +4,12 @@ import asyncio
 import ipaddress
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -19,10 +20,12 @@ from plait.options import EngineOptions
 from plait.scheduler import process
 from plait.scheduler.messages import Abort, Failed, NewRequest, Ready, StepOutput
 from plait.scheduler.placement import Placement
-from plait.scheduler.process import WATCH_MS, WATCH_SECONDS, Launch, identity
+from plait.scheduler.process import ARRIVAL_BYTES, WATCH_MS, WATCH_SECONDS, Launch, identity
 from plait.server.balancer import Balancer
 
 Message = Ready | StepOutput | Failed
+
+_EXIT_SECONDS = 10
 
 
 class EngineClient:
@@ -37,7 +40,7 @@ class EngineClient:
         self._launcher = os.getppid() if place else None
         self._ranks = {identity(rank): rank for rank in range(options.ranks)}
         self._lifelines = {identity(rank, "lifeline"): rank for rank in range(options.ranks)}
-        self._connected: list[bytes] = []  # of the lifelines
+        self._unanswered: dict[bytes, int] = {}  # by lifeline, once it has connected: probes since its last answer
         self._ready: list[Ready] = []
         self._balancer: Balancer | None = None
         self._failure: Failed | None = None
@@ -65,10 +68,11 @@ class EngineClient:
             raise
 
     def send(self, messages: Sequence[NewRequest | Abort]) -> None:
-        """Never blocks. The messages for one replica reach it together, before one step."""
+        """Never blocks. The messages for one replica reach it before one step, unless they are large."""
         for replica, batch in self._balancer.assign(messages).items() if self._balancer else [(0, messages)]:
             leader = 0 if self._options.enable_dp_attention else replica * self._options.replica_size
-            self._reach(identity(leader), msgspec.msgpack.encode((replica, batch)))  # a loss shows in `receive`
+            for parcel in _parcels(batch):
+                self._reach(identity(leader), msgspec.msgpack.encode((replica, parcel)))  # a loss shows in `receive`
 
     async def receive(self) -> list[Message]:
         """Wait for a message, and return all that have come."""
@@ -86,7 +90,8 @@ class EngineClient:
     def close(self) -> None:
         self._kill()
         for child in self._processes.values():
-            child.wait()
+            with suppress(subprocess.TimeoutExpired):  # a process stuck in a driver outlasts even SIGKILL
+                child.wait(_EXIT_SECONDS)
         self._context.destroy(linger=0)  # which ends the ranks on other machines
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -128,7 +133,7 @@ class EngineClient:
             if sender in self._ranks:
                 messages += self._accept(self._ranks[sender], self._decoder.decode(body))
             elif sender in self._lifelines:
-                self._connected.append(sender)
+                self._unanswered[sender] = 0
         if self._failure is None:
             return messages
         self._kill()
@@ -156,11 +161,23 @@ class EngineClient:
         for rank, child in self._processes.items():
             if (status := child.poll()) is not None:
                 how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-                return f"{self._name(rank)} {how}"
-        for lifeline in self._connected:
-            if not self._reach(lifeline, b"") and not self._is_exiting(rank := self._lifelines[lifeline]):
+                hint = " (as happens when memory runs out)" if status == -signal.SIGKILL else ""
+                return f"{self._name(rank)} {how}{hint}"
+        for lifeline, probes in self._unanswered.items():
+            rank, timeout = self._lifelines[lifeline], self._options.watchdog_timeout
+            if not self._reach(lifeline, b"") and not self._is_exiting(rank):
                 return f"{self._name(rank)} has died or stopped answering"
+            # Probes are counted, not seconds, so that time in which this process too was suspended is no one's fault.
+            if timeout and probes * WATCH_SECONDS > timeout:
+                self._show_stack(rank)
+                return f"{self._name(rank)} has made no progress for {timeout:g} s (--watchdog-timeout)"
+            self._unanswered[lifeline] += len(self._ready) == self._options.ranks
         return "torchrun has died" if self._launcher not in (None, os.getppid()) else None
+
+    def _show_stack(self, rank: int) -> None:
+        if rank in self._processes:
+            self._processes[rank].send_signal(signal.SIGUSR1)
+            time.sleep(WATCH_SECONDS)
 
     def _is_exiting(self, rank: int) -> bool:
         """A process closes its connections a moment before its status, which says more, can be read."""
@@ -175,6 +192,17 @@ class EngineClient:
     def _kill(self) -> None:
         for child in self._processes.values():
             child.kill()
+
+
+def _parcels(batch: Sequence[NewRequest | Abort]) -> Iterator[Sequence[NewRequest | Abort]]:
+    """Runs of about what the engine takes in one step. A token packs into three bytes, more or less."""
+    start = size = 0
+    for end, message in enumerate(batch, 1):
+        if isinstance(message, NewRequest):
+            size += 3 * len(message.prompt) + message.attached_bytes
+        if size >= ARRIVAL_BYTES or end == len(batch):
+            yield batch[start:end]
+            start, size = end, 0
 
 
 def _start(launch: Launch) -> subprocess.Popen[bytes]:

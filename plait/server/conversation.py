@@ -47,14 +47,21 @@ class ToolCall(Schema):
     function: FunctionCall
 
 
-def _broke_off(call: Any, content: Any) -> bool:
-    """Whether the arguments of `call` are not JSON, and `content` has the call as the model wrote it."""
-    match call, content:
-        case {"function": {"name": str(name), "arguments": str(arguments)}}, str(text) | [{"text": str(text)}]:
+def _written_calls(content: Any) -> set[str]:
+    """The names of the calls that `content` has as the model wrote them."""
+    match content:
+        case str(text) | [{"text": str(text)}]:
+            return set(re.findall(r'(?:<function=|"name"\s*:\s*")\s*([^\s<>"]+)', text))
+    return set()
+
+
+def _broke_off(call: Any, written: set[str]) -> bool:
+    match call:
+        case {"function": {"name": str(name), "arguments": str(arguments)}} if name in written:
             try:
                 from_json(arguments.strip() or "{}")
             except ValueError:
-                return name in re.findall(r'(?:<function=|"name"\s*:\s*")\s*([^\s<>"]+)', text)
+                return True
     return False
 
 
@@ -75,8 +82,8 @@ class ChatMessage(Schema):
         """A stream keeps the start of a call that broke off, beside its text. It goes back as that text alone."""
         if not isinstance(data, dict) or not isinstance(calls := data.get("tool_calls"), list):
             return data
-        content = data.get("content")
-        return {**data, "tool_calls": [call for call in calls if not _broke_off(call, content)]}
+        written = _written_calls(data.get("content"))
+        return {**data, "tool_calls": [call for call in calls if not _broke_off(call, written)]}
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:

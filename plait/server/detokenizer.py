@@ -1,5 +1,6 @@
 """Tokens to text as they come, holding back parts of characters and whatever may be the start of a stop string."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
@@ -57,7 +58,7 @@ class StopStrings:
     """Passes text on up to the stop string that completes first."""
 
     def __init__(self, stops: Sequence[str], include: bool) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._include = include
         self._held = ""
         self.matched: str | None = None
@@ -70,9 +71,14 @@ class StopStrings:
             end, start, self.matched = min(matches)
             self._held = ""
             return text[: end if self._include else start]
-        split = undecided_from(text, self._stops)
+        split = next((start for start in range(len(text)) if self._may_grow(text[start:])), len(text))
         self._held = text[split:]
         return text[:split]
+
+    def _may_grow(self, end: str) -> bool:
+        """Into a stop string. Each character fails this once, however many and however long those are."""
+        after = bisect_right(self._stops, end)
+        return after < len(self._stops) and self._stops[after].startswith(end)
 
     def flush(self) -> str:
         held, self._held = self._held, ""

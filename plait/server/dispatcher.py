@@ -9,11 +9,15 @@ from dataclasses import dataclass
 
 from plait.errors import PlaitError
 from plait.scheduler.messages import Abort, Failed, Output, StepOutput
+from plait.server import limits
+from plait.server.admission import Admission, queued_tokens
 from plait.server.choice import Choice, Delta
 from plait.server.client import EngineClient
 from plait.server.metrics import Metrics
 
 log = logging.getLogger(__name__)
+
+_DELTA_BYTES, _ALTERNATIVE_BYTES = 256, 64  # about what they take in memory
 
 
 class GenerationError(PlaitError):
@@ -24,6 +28,7 @@ class Generation:
     """The deltas of one HTTP request's choices. They gather while its reader is busy, so none holds up the others."""
 
     def __init__(self, choices: int) -> None:
+        self.backlog = 0  # the bytes that have come while its reader was not waiting for them
         self.unfinished = choices
         self.abandoned = False
         self._deltas: list[Delta] = []
@@ -31,9 +36,16 @@ class Generation:
         self._waiter: asyncio.Future[None] | None = None
 
     def put(self, delta: Delta) -> None:
+        if self._error:  # nothing may follow a gap
+            return
         self._deltas.append(delta)
         self.unfinished -= delta.finish_reason is not None
+        if self._waiter is None:
+            self.backlog += _DELTA_BYTES + _ALTERNATIVE_BYTES * sum(len(each.top_ids) for each in delta.logprobs)
         self._wake()
+
+    def drop_backlog(self) -> None:
+        self._deltas = []
 
     def fail(self, reason: str) -> None:
         self._error = reason
@@ -50,7 +62,7 @@ class Generation:
                 raise GenerationError(self._error)
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
-        deltas, self._deltas = self._deltas, []
+        deltas, self._deltas, self._waiter, self.backlog = self._deltas, [], None, 0
         return deltas
 
     def _wake(self) -> None:
@@ -64,14 +76,16 @@ class _Flight:
     generation: Generation
     arrived: float
     sent: float
+    queued: int  # its tokens in the queue, until its first output
     first: float = 0.0  # when its first output came
     latest: float = 0.0
 
 
 class Dispatcher:
-    def __init__(self, client: EngineClient, metrics: Metrics) -> None:
+    def __init__(self, client: EngineClient, metrics: Metrics, admission: Admission) -> None:
         self._client = client
         self._metrics = metrics
+        self._admission = admission
         self._flights: dict[int, _Flight] = {}
         self.failure: str | None = None
 
@@ -84,11 +98,17 @@ class Dispatcher:
         else:
             now = time.monotonic()
             self._client.send([choice.request for choice in choices])
-            self._flights.update((choice.request.id, _Flight(choice, generation, arrived, now)) for choice in choices)
+            for choice in choices:
+                queued = queued_tokens(choice.request)
+                self._flights[choice.request.id] = _Flight(choice, generation, arrived, now, queued)
+                self._admission.requests += 1
+                self._admission.tokens += queued
         try:
             yield generation
         finally:
-            if aborts := [Abort(c.request.id) for c in choices if self._flights.pop(c.request.id, None)]:
+            if aborts := [Abort(c.request.id) for c in choices if c.request.id in self._flights]:
+                for abort in aborts:
+                    self._remove(abort.id)
                 self._metrics.finished["abort"] += len(aborts)
                 self._client.send(aborts)
 
@@ -122,6 +142,11 @@ class Dispatcher:
             if output.finish_reason == "error":
                 self._fail(output.id, output.error or "the engine could not run this request")
                 continue
+            if flight.generation.backlog > limits.BACKLOG_BYTES:
+                flight.generation.drop_backlog()
+                self._fail(output.id, "the stream was read too slowly, and fell too far behind the model")
+                aborts.append(Abort(output.id))
+                continue
             try:
                 delta = flight.choice.advance(output)
             except Exception:  # only this request need suffer
@@ -137,19 +162,26 @@ class Dispatcher:
                 self._record_start(flight, output, now)
             flight.latest = now
             if delta.finish_reason:
-                self._record_end(self._flights.pop(output.id), delta.finish_reason)
+                self._record_end(self._remove(output.id), delta.finish_reason)
                 if not output.finish_reason:
                     aborts.append(Abort(output.id))
         if aborts:
             self._client.send(aborts)
 
+    def _remove(self, request_id: int) -> _Flight:
+        flight = self._flights.pop(request_id)
+        self._admission.requests -= 1
+        self._admission.tokens -= flight.queued
+        return flight
+
     def _fail(self, request_id: int, reason: str) -> None:
-        self._flights.pop(request_id).generation.fail(reason)
+        self._remove(request_id).generation.fail(reason)
         self._metrics.finished["error"] += 1
 
     def _record_start(self, flight: _Flight, output: Output, now: float) -> None:
         metrics = self._metrics
-        flight.first = now
+        self._admission.tokens -= flight.queued
+        flight.first, flight.queued = now, 0
         metrics.prompt_tokens += len(flight.choice.request.prompt)
         metrics.first_token.observe(now - flight.arrived)
         metrics.queued.observe(output.queue_time)

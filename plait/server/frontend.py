@@ -93,11 +93,13 @@ class Frontend:
             if not 0 <= token < self.vocab_size:
                 raise invalid(field, f"token id {token} is outside the vocabulary (0 to {self.vocab_size - 1})")
 
-    def encode(self, text: str, field: str, add_special_tokens: bool, limit: int | None = None) -> Encoding:
+    def encode(
+        self, text: str, field: str, add_special_tokens: bool, limit: int | None = None, *, ids_only: bool = True
+    ) -> Encoding:
         """A text far past `limit`, which is the context unless given, is refused without being read to its end."""
         try:
             if not self.tokenizer.exceeds(text, limit or self.max_model_len):
-                return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+                return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, ids_only=ids_only)
         except (TypeError, UnicodeError):
             raise invalid(field, "is not valid Unicode: it holds half of a surrogate pair") from None
         what = f"the limit of {limit}" if limit else f"the maximum context length of {self.max_model_len}"
@@ -139,7 +141,7 @@ class Frontend:
 
     def chat_prompt(self, chat: Conversation, answer_grammar: str | None) -> Prompt:
         rendered = self.render(chat)
-        encoding = self.encode(rendered.text, "messages", chat.add_special_tokens)
+        encoding = self.encode(rendered.text, "messages", chat.add_special_tokens, ids_only=False)
 
         def end_of(token: int) -> int:
             return (encoding.token_to_chars(token) or (0, 0))[1]

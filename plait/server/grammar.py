@@ -110,7 +110,12 @@ class Grammars:
         small.add_special_tokens(list(self._added_ids))
         given = json.dumps([small.to_str(), max(vocab_size, small.get_vocab_size()), grammar]).encode()
         try:
-            ended = subprocess.run([sys.executable, "-P", trial.__file__], input=given, timeout=limits.GRAMMAR_SECONDS)
+            command = [
+                sys.executable,
+                "-P",
+                trial.__file__,
+            ]  # whose complaints may quote the grammar, so are not logged
+            ended = subprocess.run(command, input=given, capture_output=True, timeout=limits.GRAMMAR_SECONDS)
         except subprocess.TimeoutExpired:
             return f"it takes over {limits.GRAMMAR_SECONDS} s to compile"
         return "it is too deep: its definitions or properties form too long a chain" if ended.returncode else None

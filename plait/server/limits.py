@@ -1,6 +1,8 @@
-"""The most that one request may ask for. docs/api.md states these."""
+"""The most that one request may ask for, which docs/api.md states, and that all may hold: docs/operations.md."""
 
 BODY_BYTES = 32 * 2**20
+JSON_VALUES = 2_500_000  # token ids, in practice
+JSON_PARTS = 500_000  # strings, arrays and objects, which each cost far more than a number
 CHOICES = 128  # n
 SEQUENCES = 2048  # prompts in a batch, times n
 PROMPT_TOKENS = 2**23  # over all of those sequences; see `Frontend.choices` for what else counts
@@ -16,3 +18,10 @@ GRAMMAR_CHARACTERS = 2**20  # a schema, a regex, a grammar, or the schemas of al
 GRAMMAR_SECONDS = 30  # to compile
 CACHE_SALT_LENGTH = 1024
 TOKENIZED = 2**21  # tokens that /tokenize, /detokenize and count_tokens handle, whatever the context length
+
+QUEUED_REQUESTS = 4096  # these two are the defaults of flags
+QUEUED_TOKENS = 2**26
+LARGE_BODY_BYTES = 2**18  # a larger body is prepared in one of a few threads, and counts towards the next limit
+ALL_BODIES_BYTES = 2**30
+BACKLOG_BYTES = 32 * 2**20  # of output that waits for a stream's reader
+SILENT_CLIENT_SECONDS = 120  # for which a client may send none of its body, or take none of its reply

@@ -24,6 +24,8 @@ _GAUGES = {
     "state_slots": ("state_slots", "Recurrent states held by running sequences."),
     "state_snapshots": ("snapshots", "Snapshots of recurrent state in the prefix cache."),
     "kv_pages": ("pages", "KV pages in use."),
+    "pool_blocks_available": ("available_blocks", "Blocks of the pool that are free or held only by the cache."),
+    "device_memory_bytes": ("device_bytes", "GPU memory that torch has reserved, on each replica's first rank."),
 }
 _COUNTERS = {
     "num_preemptions": ("preemptions", "Sequences that gave up their memory to be recomputed."),
@@ -60,6 +62,7 @@ class Metrics(Collector):
         self.stats = Stats()
         self.prompt_tokens = 0
         self.generation_tokens = 0
+        self.refused = 0
         self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self.first_token = Histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self.between_tokens = Histogram("inter_token_latency_seconds", "Between a sequence's outputs.")
@@ -85,6 +88,7 @@ class Metrics(Collector):
         totals = {name: (getattr(self.stats, field), about) for name, (field, about) in _COUNTERS.items()}
         totals["prompt_tokens"] = (self.prompt_tokens, "Prompt tokens, cached ones included.")
         totals["generation_tokens"] = (self.generation_tokens, "Tokens generated.")
+        totals["requests_refused"] = (self.refused, "Requests that got 429 because the server was full.")
         for name, (total, about) in totals.items():
             counter = CounterMetricFamily(f"{prefix}:{name}", about, labels=labels)
             counter.add_metric(model, total)

@@ -54,7 +54,12 @@ class SamplingFields(BaseModel):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: dict[int, float] = Field({}, max_length=limits.LOGIT_BIASES, description="Clamped to ±100.")
+    logit_bias: dict[int, float] = Field(
+        {},
+        max_length=limits.LOGIT_BIASES,
+        description="Clamped to ±100.",
+        json_schema_extra={"propertyNames": {"pattern": "^[0-9]+$"}},
+    )
     stop: StopString | StopStrings = []
     stop_token_ids: TokenIds = Field([], max_length=limits.STOP_TOKEN_IDS)
     include_stop_str_in_output: bool = False

@@ -4,11 +4,15 @@ import asyncio
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
+import sys
 import time
+import traceback
 from contextlib import suppress
 from types import FrameType
+from typing import NoReturn
 
 import uvicorn
 
@@ -16,68 +20,122 @@ from plait.errors import PlaitError
 from plait.options import EngineOptions
 from plait.scheduler import process
 from plait.scheduler.placement import Placement
+from plait.server import limits
 from plait.server.app import build_app
 from plait.server.service import ServerOptions, Service
 
 log = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 5  # after the engine dies, /health says why for this long before the server exits
+_FAREWELL_SECONDS = 1  # for failed requests to be told so, before their connections are cut
+_SWITCH_SECONDS = 0.0005  # the event loop waits this long for the GIL after each system call, while a thread prepares
 
 
 class _Server(uvicorn.Server):
     """SIGTERM lets running requests finish, and Ctrl-C fails them at once."""
 
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, shutdown_timeout: float | None) -> None:
         super().__init__(config)
         self._service = service
-        self._interrupted = False
+        self._shutdown_timeout = shutdown_timeout
         self.failure: str | None = None
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.should_exit = True
-        if sig == signal.SIGINT and (dispatching := self._service.dispatching):
-            self.force_exit, self._interrupted = self._interrupted, True
-            dispatching.get_loop().call_soon_threadsafe(dispatching.cancel)
-
     async def run_service(self, listener: socket.socket, url: str) -> None:
-        started = time.monotonic()
+        started, task = time.monotonic(), asyncio.current_task()
+        assert task is not None
+        self._loop = task.get_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):  # until uvicorn takes over, there is nothing to drain
+            signal.signal(number, lambda *_: self._loop.call_soon_threadsafe(task.cancel))
         async with self._service.running():
             assert self._service.dispatching is not None
             self._service.dispatching.add_done_callback(self._on_engine_end)
             gc.freeze()  # a full collection over the imported modules would stall every stream
-            listener.listen(self.config.backlog)
-            log.info("Serving %s at %s, ready in %.1f s", self._service.names[0], url, time.monotonic() - started)
-            await self.serve([listener])
+            _listen(listener, self.config.backlog)
+            with self.capture_signals():  # a signal that follows the announcement must drain
+                log.info("Serving %s at %s, ready in %.1f s", self._service.names[0], url, time.monotonic() - started)
+                await self.serve([listener])
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._loop.call_soon_threadsafe(self._stop, 0 if sig == signal.SIGINT else self._shutdown_timeout)
+
+    def _stop(self, patience: float | None) -> None:
+        """Closes the port. Whatever has not finished after `patience` seconds then fails."""
+        if patience != 0:
+            log.info("Stopping once %d requests have finished; Ctrl-C fails them", self._service.admission.requests)
+        self.should_exit = True
+        if patience is not None and self._service.dispatching:
+            self._loop.call_later(patience, self._service.dispatching.cancel)
+            self._loop.call_later(patience + _FAREWELL_SECONDS, self._cut_connections)
+
+    def _cut_connections(self) -> None:
+        self.force_exit = True
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
     def _on_engine_end(self, dispatching: asyncio.Task[None]) -> None:
         if not dispatching.cancelled():
             self.failure = self._service.trouble
-            dispatching.get_loop().call_later(_LAST_WORDS_SECONDS, setattr, self, "should_exit", True)
+            self._loop.call_later(_LAST_WORDS_SECONDS, self._stop, 0)
 
 
-def run(options: EngineOptions, server_options: ServerOptions, host: str, port: int) -> None:
+def run(
+    options: EngineOptions, server_options: ServerOptions, host: str, port: int, shutdown_timeout: float | None = None
+) -> NoReturn:
     place = Placement.from_torchrun(options)
     if place is not None and place.rank > 0:  # only the first process serves HTTP; each other one is a rank
         process.run(process.Launch(options, place, os.getppid()))
     app = build_app(options, server_options, place)
     config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, timeout_keep_alive=75, ws="none")
-    server = _Server(config, app.state.service)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until uvicorn takes over, there is nothing to drain
-    with _bind(host, port) as listener, suppress(KeyboardInterrupt):
+    server = _Server(config, app.state.service, shutdown_timeout)
+    _set_up_process()
+    with _bind(host, port) as listener, suppress(asyncio.CancelledError):
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
-            runner.run(server.run_service(listener, url))
+        asyncio.Runner(loop_factory=config.get_loop_factory()).run(server.run_service(listener, url))
     if server.failure:
-        raise PlaitError(server.failure)
+        print(f"error: {server.failure}", file=sys.stderr, flush=True)
+    os._exit(
+        int(bool(server.failure))
+    )  # an orderly exit would wait for a download, or a request that is being prepared
+
+
+def _set_up_process() -> None:
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # each queued request has a connection, and the usual limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_hide_exception_text)
+
+
+def _hide_exception_text(record: logging.LogRecord) -> bool:
+    """An exception's message may quote a request, so the log has only its type and where it was raised."""
+    if record.exc_info and record.exc_info[0]:
+        kind, _, frames = record.exc_info
+        record.exc_text = "".join(["Traceback (most recent call last):\n", *traceback.format_tb(frames), kind.__name__])
+    return True
 
 
 def _bind(host: str, port: int) -> socket.socket:
     """Bound before the model loads, so that a port in use is found at once. It listens only once all is ready."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        listener.bind((host, port))
+        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+        try:
+            listener.bind((host, port))  # with SO_REUSEADDR, a second server could bind it too until this one listens
+        except OSError:  # perhaps only because an earlier server's connections linger
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((host, port))
     except OSError as error:
-        listener.close()
         raise PlaitError(f"cannot listen on {host} port {port}: {error.strerror}") from None
     return listener
+
+
+def _listen(listener: socket.socket, backlog: int) -> None:
+    listener.setsockopt(
+        socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
+    )  # so that its connections will not block the next server
+    if sys.platform == "linux":  # connections inherit this, and are dropped once they take nothing for so long
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * limits.SILENT_CLIENT_SECONDS))
+    try:
+        listener.listen(backlog)
+    except OSError as error:
+        raise PlaitError(f"cannot listen on port {listener.getsockname()[1]}: {error.strerror}") from None

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -11,10 +12,14 @@ from plait.model.source import ModelSource
 from plait.options import EngineOptions
 from plait.scheduler.messages import Failed, Ready
 from plait.scheduler.placement import Placement
+from plait.server import limits
+from plait.server.admission import Admission
 from plait.server.client import EngineClient
 from plait.server.dispatcher import Dispatcher
 from plait.server.frontend import Frontend
 from plait.server.metrics import Metrics
+
+_HEAVY_THREADS = 2  # so that large requests leave threads for small ones, and only this many are expanded at once
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class ServerOptions:
     api_key: str | None = field(default=None, repr=False)
     chat_template: str | None = None
     metrics_prefix: str = "plait"
+    max_num_queued_reqs: int = limits.QUEUED_REQUESTS
+    max_num_queued_tokens: int = limits.QUEUED_TOKENS
 
 
 class Service:
@@ -38,6 +45,8 @@ class Service:
         self.names = [names] if isinstance(names, str) else list(names)
         self.options = options
         self.metrics = Metrics(server.metrics_prefix, self.names[0], options.enable_prefix_caching)
+        self.admission = Admission(server.max_num_queued_reqs, server.max_num_queued_tokens)
+        self.heavy_threads = ThreadPoolExecutor(_HEAVY_THREADS, "large-request")
         self.created = int(time.time())
         self._chat_template, self._place = server.chat_template, place
 
@@ -52,6 +61,8 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         """Enters once the engine is warm."""
         source = await asyncio.to_thread(ModelSource.open, self.options)
+        if self.options.load_format != "dummy":
+            await asyncio.to_thread(source.check_local_weights)
         client = EngineClient(self.options, self._place)
         try:
             # The tokenizer loads while the engine starts.
@@ -61,7 +72,7 @@ class Service:
                 raise PlaitError(first.reason)
             assert isinstance(first, Ready)
             self.frontend.adopt(first)
-            self.dispatcher = Dispatcher(client, self.metrics)
+            self.dispatcher = Dispatcher(client, self.metrics, self.admission)
             self.dispatching = asyncio.create_task(self.dispatcher.run())
             try:
                 yield

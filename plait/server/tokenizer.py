@@ -20,6 +20,8 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+_SLICE = 2**16  # characters
+_CUT_TOKENS = 64  # allowed for a word that a slice cuts in two
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
@@ -90,17 +92,17 @@ class Tokenizer:
         backend.decoder = decoders.ByteLevel()
         return cls(backend, {"chat_template": _PLAIN_TEMPLATE}, generated=True)
 
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> tokenizers.Encoding:
-        return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]  # `encode` keeps the GIL
+    def encode(self, text: str, *, add_special_tokens: bool = False, ids_only: bool = False) -> tokenizers.Encoding:
+        encode = self.backend.encode_batch_fast if ids_only else self.backend.encode_batch  # `encode` keeps the GIL
+        return encode([text], add_special_tokens=add_special_tokens)[0]
 
     def exceeds(self, text: str, limit: int) -> bool:
-        """Whether a mere part of `text` is far past `limit` tokens. This bounds the work spent on a huge prompt."""
-        length = 8 * limit + 1024
-        while length < len(text):
-            if len(self.encode(text[:length])) > limit + 256:  # the cut may have split a word into more tokens
-                return True
-            length *= 2
-        return False
+        """Whether a long `text` is well past `limit` tokens, found in slices: a token in the making takes 200 bytes."""
+        if len(text) <= max(limit, min(8 * limit, 2**20), _SLICE):
+            return False
+        starts = range(0, len(text), _SLICE)
+        counts = (len(self.encode(text[start : start + _SLICE], ids_only=True)) - _CUT_TOKENS for start in starts)
+        return any(total > limit for total in itertools.accumulate(counts))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.backend.decode(token_ids, skip_special_tokens=False)

@@ -1,11 +1,17 @@
 """What reaches the engine, and what is refused before it."""
 
+import itertools
 import json
+import select
 import shutil
+import socket
 
 import pytest
 
 from plait.server import limits
+from plait.server.api import body as body_reader
+from plait.server.api.errors import ApiError
+from plait.server.tokenizer import Tokenizer
 from tests.support.serving import scripted, tool
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
@@ -103,6 +109,81 @@ def test_a_body_past_the_limit_gets_413(script, monkeypatch):
         assert any(b" 413 " in connection.recv(10000) for _ in range(2))  # with none of it sent
     monkeypatch.setattr(limits, "BODY_BYTES", 100)
     assert script.http.post(TEXT, content=iter([b" " * 60] * 2)).status_code == 413  # with no length declared
+
+
+def test_nesting_is_limited(script):
+    def status(depth):
+        return script.http.post(TEXT, content=b'{"prompt": "a", "x": %b%b}' % (b"[" * depth, b"]" * depth)).status_code
+
+    assert (status(199), status(201)) == (200, 400)
+
+
+@pytest.mark.parametrize(("filler", "words"), [(b"[],", "arrays"), (b'"",', "strings"), (b"9," * 6, "values")])
+def test_a_body_of_too_many_values_is_not_parsed(script, monkeypatch, filler, words):
+    monkeypatch.delattr(body_reader, "from_json")
+    response = script.http.post(TEXT, content=b'{"prompt": [%b9]}' % (filler * limits.JSON_PARTS))
+    assert response.status_code == 413 and words in response.text
+
+
+@pytest.mark.parametrize("piece", range(1, 8))
+def test_values_are_counted_exactly_whatever_their_strings_hold(monkeypatch, piece):
+    strings = ["".join(letters) for letters in itertools.product('\\",[', repeat=3)]
+    text, parts, values = json.dumps([*strings, {}, 1]).encode(), len(strings) + 2, len(strings) + 2
+    monkeypatch.setattr(body_reader, "_PIECE", piece)
+
+    def parse(most_parts, most_values):
+        monkeypatch.setattr(limits, "JSON_PARTS", most_parts)
+        monkeypatch.setattr(limits, "JSON_VALUES", most_values)
+        return body_reader.parse_json(text)
+
+    assert parse(parts, values) == [*strings, {}, 1]
+    for most in ((parts - 1, values), (parts, values - 1)):
+        with pytest.raises(ApiError, match="has over"):
+            parse(*most)
+
+
+@pytest.mark.parametrize(
+    ("path", "prompt", "most"),
+    [(TEXT, "word " * 10**6, 10**5), ("/tokenize", "word " * 10**6, 10**6), (TEXT, ["word " * 100] * 2000, 10**5)],
+    ids=["prompt", "tokenize", "batch"],
+)
+def test_text_past_a_limit_is_not_tokenised_to_its_end(script, monkeypatch, path, prompt, most):
+    lengths, encode = [], script.tokenizer.encode
+    monkeypatch.setattr(limits, "TOKENIZED", 2**18)
+    monkeypatch.setattr(limits, "PROMPT_TOKENS", 2**14)
+    monkeypatch.setattr(
+        script.tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how)
+    )
+    assert script.post(path, {"prompt": prompt}).status_code == 400
+    assert max(lengths) <= 2**16 and sum(lengths) < most
+
+
+def test_a_text_that_just_fits_is_not_refused_for_being_cut_into_slices(monkeypatch):
+    monkeypatch.setattr("plait.server.tokenizer._SLICE", 5000)
+    tokenizer = Tokenizer.generate(300)
+    tokenizer.backend.add_tokens(["<a long token>"])
+    text = "<a long token>" * 5000
+    count = len(tokenizer.encode(text, ids_only=True))
+    assert not tokenizer.exceeds(text, count) and tokenizer.exceeds(text, count - 1000)
+
+
+def test_no_url_in_a_request_is_fetched(script):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/x"
+        for path, fields in [
+            (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}),
+            (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "document", "source": {"url": url}}]}]}),
+            (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_file", "file_url": url}]}]}),
+            (MESSAGES, {"mcp_servers": [{"type": "url", "url": url}]}),
+            (CHAT, {"structured_outputs": {"json": {"$ref": url}}}),
+            (CHAT, {"tools": [tool(city={"$ref": url})], "tool_choice": "required"}),
+            (CHAT, {"chat_template": "{{ 6 * 7 }}"}),
+            (TEXT, {"prompt_embeds": url}),
+        ]:
+            assert script.post(path, BASES[path] | fields).status_code == 400, fields
+        script.chat(structured_outputs={"json": {"$id": url, "type": "object"}})
+        script.chat("{{ 6 * 7 }}")
+        assert "{{ 6 * 7 }}" in script.prompt() and not select.select([listener], [], [], 0)[0]
 
 
 def sampled(server, **fields):

@@ -112,22 +112,21 @@ class Server:
         gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "state_slots")
         wait_until(lambda: not any(map(self.metric, gauges)), "the pool balances", seconds=30)
 
-    def open_request(self, path, body):
-        """A bare connection with a request sent on it, for the test to drop."""
+    def open_request(self, path, body, sent=None):
+        """A bare connection with a request sent on it, or only `sent` bytes of its body, for the test to drop."""
         data = json.dumps(body).encode()
         connection = socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])), timeout=60)
-        connection.sendall(
-            b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (path.encode(), len(data), data)
-        )
+        head = b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % (path.encode(), len(data))
+        connection.sendall(head + data[:sent])
         return connection
 
 
 @contextmanager
-def serving(model, *flags):
+def serving(model, *flags, env=None):
     """`plait serve` on a free port. The server has `process` and `log()`."""
     with tempfile.NamedTemporaryFile("w+") as log:
         command = [sys.executable, "-m", "plait", "serve", str(model), "--port", "0", *map(str, flags)]
-        process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log)
         read_log = Path(log.name).read_text
 
         def announced():
@@ -154,7 +153,7 @@ class ScriptedEngine:
         self.script, self.stride, self.fail_after = [], 1, None
         self.requests, self.aborted = [], []
         self._running = {}
-        self._ready = False
+        self._ready = self.paused = False
 
     def send(self, messages):
         for message in messages:
@@ -171,9 +170,9 @@ class ScriptedEngine:
             self._ready, self._work = True, asyncio.Event()
             return [Ready(max_model_len=2048, vocab_size=384, max_num_seqs=8)]
         await asyncio.sleep(0)
-        while not self._running:
+        while self.paused or not self._running:
             self._work.clear()
-            await self._work.wait()
+            await (asyncio.sleep(0.01) if self.paused else self._work.wait())
         outputs = [next(outputs) for outputs in self._running.values()]
         for output in outputs:
             if output.finish_reason:
@@ -224,6 +223,7 @@ def scripted(model, **options):
             engine.stride, engine.fail_after = stride, fail_after
 
         server.engine, server.say, server.tokenizer = engine, say, tokenizer
+        server.service = app.state.service
         server.prompt = lambda: tokenizer.decode(engine.requests[-1].prompt)
         with server.http:
             yield server

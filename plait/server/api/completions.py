@@ -75,10 +75,13 @@ class CompletionRequest(OpenAIRequest):
             self.add_special_tokens,
             self.placeholder_token_id,
         )
-        return [
-            frontend.prompt(prompt, grammar, special, None if file is None else embeds.decode(file), placeholder)
-            for prompt, file in given
-        ]
+        prompts, tokens = [], 0
+        for prompt, file in given:
+            rows = None if file is None else embeds.decode(file)
+            prompts.append(frontend.prompt(prompt, grammar, special, rows, placeholder))
+            if (tokens := tokens + len(prompts[-1].tokens)) > limits.PROMPT_TOKENS:  # without reading the rest
+                raise invalid("prompt", f"comes to over {limits.PROMPT_TOKENS} tokens; split the request")
+        return prompts
 
 
 class CompletionLogprobs(Struct):
@@ -129,6 +132,11 @@ class CompletionReply(OpenAIReply):
         if not (choice.text or choice.finish_reason or choice.logprobs or choice.token_ids):
             return b""
         return event(Completion(self.id, self.created, self.model, [choice], self.running_usage()))
+
+    def tokens_in(self, deltas: Sequence[Delta]) -> int:
+        if not (self._echoes and self._with_logprobs):
+            return len(deltas)
+        return sum(1 if self.started[d.index] else len(self.choices[d.index].request.prompt) for d in deltas)
 
     def usage_chunk(self, usage: Usage) -> Completion:
         return Completion(self.id, self.created, self.model, [], usage)

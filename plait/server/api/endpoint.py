@@ -1,7 +1,6 @@
 """What every POST route does around its own work: read a bounded body, validate it off the event loop, and answer."""
 
 import asyncio
-import json
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -9,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-from pydantic_core import from_json
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from plait.errors import RequestError
 from plait.server import limits
+from plait.server.admission import Overloaded
+from plait.server.api.body import parse_json, read_body
 from plait.server.api.errors import ApiError
 from plait.server.api.reply import Reply, ReplyResponse
 from plait.server.frontend import Frontend
@@ -38,14 +38,22 @@ class Endpoint:
     async def answer(self, request: Request) -> Response:
         arrived = time.monotonic()
         service = ready_service(request)
-        result = await asyncio.to_thread(self._handle, service, await read_body(request))
-        if isinstance(result, Reply):
-            return ReplyResponse(result, service.dispatcher, arrived)
-        return json_response(result)
+        try:
+            with service.admission.preparing() as grown:
+                body = await read_body(request, grown)
+                threads = service.heavy_threads if len(body) > limits.LARGE_BODY_BYTES else None
+                result = await asyncio.get_running_loop().run_in_executor(threads, self._handle, service, body)
+            if not isinstance(result, Reply):
+                return json_response(result)
+            service.admission.check()  # batches that came just before it may have filled the queue meanwhile
+        except Overloaded as error:
+            service.metrics.refused += 1
+            raise ApiError.overloaded(str(error)) from None
+        return ReplyResponse(result, service.dispatcher, arrived)
 
     def _handle(self, service: Service, body: bytes) -> Reply | msgspec.Struct:
         try:
-            parsed = self.request.parse(_parse_json(body))
+            parsed = self.request.parse(parse_json(body))
         except RequestError as error:
             raise ApiError(400, str(error), error.field) from None
         parsed.model = served_name(service, parsed.model)
@@ -74,30 +82,3 @@ def served_name(service: Service, name: str) -> str:
 
 def json_response(body: msgspec.Struct) -> Response:
     return Response(msgspec.json.encode(body), media_type="application/json")
-
-
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the request body is over the limit of {limits.BODY_BYTES // 2**20} MiB")
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > limits.BODY_BYTES:
-        raise too_large
-    chunks, size = [], 0
-    try:
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            size += len(chunk)
-            if size > limits.BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise ApiError(400, "the request body was cut short") from None
-    return b"".join(chunks)
-
-
-def _parse_json(body: bytes) -> Any:
-    """Whatever its content type says, and in any encoding that Windows tools save JSON in."""
-    try:
-        return from_json(body.decode(json.detect_encoding(body)))
-    except UnicodeDecodeError as error:
-        raise ApiError(400, f"the request body is not UTF-8 (byte {error.start})") from None
-    except ValueError as error:
-        raise ApiError(400, f"the request body is not valid JSON: {error}") from None

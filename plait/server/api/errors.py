@@ -1,12 +1,18 @@
 """Errors in the shape that each API's clients read."""
 
 from collections.abc import Mapping
+from typing import Self
 
 import msgspec
 from msgspec import Struct
 from starlette.responses import Response
 
-_ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class ErrorDetail(Struct):
@@ -36,8 +42,18 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.message, self.field, self.code, self.headers = status, message, field, code, headers
 
+    @classmethod
+    def overloaded(cls, why: str) -> Self:
+        return cls(429, f"the server is full: {why}; try again", code="overloaded", headers={"Retry-After": "1"})
+
     def for_openai(self) -> ErrorBody:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = (
+            "server_error"
+            if self.status >= 500
+            else "rate_limit_error"
+            if self.status == 429
+            else "invalid_request_error"
+        )
         return ErrorBody(ErrorDetail(self.message, kind, self.field, self.code))
 
     def for_anthropic(self) -> AnthropicErrorBody:

@@ -20,6 +20,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_TOKENS_AT_ONCE = 1024  # more are written in a thread, as they would hold up the other streams
 
 
 def event(data: Any) -> bytes:
@@ -46,6 +47,10 @@ class Reply(ABC):
 
     @abstractmethod
     def events(self, delta: Delta) -> bytes: ...
+
+    def tokens_in(self, deltas: Sequence[Delta]) -> int:
+        """About how many their events hold."""
+        return len(deltas)
 
     @abstractmethod
     def closing_events(self) -> bytes: ...
@@ -93,7 +98,8 @@ class ReplyResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while deltas := await generation.get():
-                if body := b"".join(map(reply.events, deltas)):
+                events, many = map(reply.events, deltas), reply.tokens_in(deltas) > _TOKENS_AT_ONCE
+                if body := await asyncio.to_thread(b"".join, events) if many else b"".join(events):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
             last = b"" if generation.abandoned else reply.closing_events()
         except GenerationError as error:
@@ -110,8 +116,15 @@ class ReplyResponse(Response):
             return self._as_api_error(error).response(path)
         if generation.abandoned:
             return Response(status_code=499)
-        whole = await asyncio.to_thread(lambda: self._reply.whole([Delta.join(deltas) for deltas in gathered]))
-        return Response(msgspec.json.encode(whole), media_type="application/json")
+        return Response(await asyncio.to_thread(self._encode, gathered), media_type="application/json")
+
+    def _encode(self, gathered: list[list[Delta]]) -> bytes:
+        """A batch goes item by item, since the encoder keeps the GIL."""
+        whole = self._reply.whole([Delta.join(deltas) for deltas in gathered])
+        for name in ("choices", "data"):
+            for index, item in enumerate(items := getattr(whole, name, [])):
+                items[index] = msgspec.Raw(msgspec.json.encode(item))
+        return msgspec.json.encode(whole)
 
     def _as_api_error(self, error: GenerationError) -> ApiError:
         return ApiError(503 if self._dispatcher.failure else 500, str(error))

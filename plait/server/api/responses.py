@@ -144,15 +144,18 @@ class ResponsesRequest(ModelRequest, SamplingFields):
                 messages.append({"role": item.role, "content": item.content})
                 continue
             if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": "", "reasoning": "", "tool_calls": []})
+                messages.append({"role": "assistant", "content": [], "reasoning": [], "tool_calls": []})
             turn = messages[-1]
             if isinstance(item, InputCall):
                 function = {"name": item.name, "arguments": item.arguments}
                 turn["tool_calls"].append({"id": item.call_id, "function": function})
             elif isinstance(item, InputReasoning):
-                turn["reasoning"] += "\n".join(part.text for part in item.content or item.summary)
+                turn["reasoning"].append("\n".join(part.text for part in item.content or item.summary))
             else:
-                turn["content"] = "\n".join(filter(None, [turn["content"], flatten(item.content)]))
+                turn["content"].append(flatten(item.content))
+        for turn in messages:
+            if turn["role"] == "assistant":
+                turn.update(content="\n".join(filter(None, turn["content"])), reasoning="".join(turn["reasoning"]))
         return messages
 
 

@@ -20,13 +20,15 @@ _ENDPOINTS = (
     *nim.ENDPOINTS,
 )
 _REFERENCE = "#/components/schemas/"
+_TEXT = {"type": "string"}
+_EVENT = {"type": "object", "required": ["data"], "properties": {"event": _TEXT, "data": _TEXT}}
 
 
 def add_routes(app: FastAPI, *, keyed: bool) -> None:
     for endpoint in _ENDPOINTS:
         content = _json(endpoint.response)
         if "stream" in endpoint.request.model_fields:
-            content["text/event-stream"] = {"schema": {"type": "string"}}
+            content["text/event-stream"] = {"itemSchema": _EVENT}
         error = AnthropicErrorBody if endpoint in messages.ENDPOINTS else ErrorBody
         app.add_api_route(
             endpoint.path,
@@ -39,7 +41,7 @@ def add_routes(app: FastAPI, *, keyed: bool) -> None:
             openapi_extra={"requestBody": {"required": True, "content": _json(endpoint.request)}},
         )
     for path, handler, body in status.ROUTES:
-        content = _json(body) if body else {"text/plain": {"schema": {"type": "string"}}}
+        content = _json(body) if body else {"text/plain": {"schema": _TEXT}}
         extra: dict[str, Any] = {"security": []} if handler is status.health else {}
         app.add_api_route(path, handler, response_class=Response, responses=_responses(content), openapi_extra=extra)
         app.add_api_route(path, handler, methods=["HEAD"], include_in_schema=False)
@@ -77,7 +79,10 @@ def _json(body: type) -> dict[str, Any]:
 def _responses(content: dict[str, Any], error: type = ErrorBody) -> dict[int | str, dict[str, Any]]:
     return {
         200: {"content": content},
-        "4XX": {"description": "The request is at fault; `param` names the field.", "content": _json(error)},
+        "4XX": {
+            "description": "The request is at fault, and `param` names the field; or 429, the server is full.",
+            "content": _json(error),
+        },
         "5XX": {"description": "The engine is not running, or failed on this request.", "content": _json(error)},
     }
 

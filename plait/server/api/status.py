@@ -35,7 +35,7 @@ class TokenizerInfo(Struct):
 async def health(request: Request) -> Response:
     """200 while the engine can serve. Needs no key."""
     ready_service(request)
-    return Response()
+    return Response(media_type="text/plain")
 
 
 class Readiness(Struct):

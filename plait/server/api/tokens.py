@@ -43,10 +43,11 @@ def tokenize(frontend: Frontend, request: TokenizeRequest) -> Tokenized:
     if (request.prompt is None) == (request.messages is None):
         raise invalid("prompt", "give either prompt or messages")
     if request.prompt is not None:
-        encoding = frontend.encode(request.prompt, "prompt", request.add_special_tokens is not False, limits.TOKENIZED)
+        text, field, special = request.prompt, "prompt", request.add_special_tokens is not False
     else:
         chat = Conversation.parse(request.model_dump())
-        encoding = frontend.encode(frontend.render(chat).text, "messages", chat.add_special_tokens, limits.TOKENIZED)
+        text, field, special = frontend.render(chat).text, "messages", chat.add_special_tokens
+    encoding = frontend.encode(text, field, special, limits.TOKENIZED, ids_only=not request.return_token_strs)
     names = encoding.tokens if request.return_token_strs else None
     return Tokenized(len(encoding), frontend.max_model_len, encoding.ids, names)
 

@@ -1,0 +1,67 @@
+"""Reads and parses a request's body, within limits on its bytes and on the objects that they would become."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect, Request
+
+from plait.server import limits
+from plait.server.api.errors import ApiError
+
+_PIECE = 2**18  # characters that are counted between two chances for the event loop to run
+
+
+async def read_body(request: Request, grown: Callable[[int], None] = lambda size: None) -> bytes:
+    too_large = ApiError(413, f"the request body is over the limit of {limits.BODY_BYTES // 2**20} MiB")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limits.BODY_BYTES:
+        raise too_large
+    chunks, size, patience = [], 0, limits.SILENT_CLIENT_SECONDS
+    try:
+        async with asyncio.timeout(patience) as silence:
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                size += len(chunk)
+                if size > limits.BODY_BYTES:
+                    raise too_large
+                grown(size)
+                silence.reschedule(asyncio.get_running_loop().time() + patience)
+    except ClientDisconnect:
+        raise ApiError(400, "the request body was cut short") from None
+    except TimeoutError:
+        raise ApiError(408, f"the request body stopped for {patience} s", headers={"Connection": "close"}) from None
+    return b"".join(chunks)
+
+
+def parse_json(body: bytes) -> Any:
+    """Whatever its content type says, and in any encoding that Windows tools save JSON in."""
+    try:
+        text = body.decode(json.detect_encoding(body))
+        if len(text) > limits.JSON_PARTS:
+            _check_counts(text)
+        return from_json(text)  # which refuses deep nesting
+    except UnicodeDecodeError as error:
+        raise ApiError(400, f"the request body is not UTF-8 (byte {error.start})") from None
+    except ValueError as error:
+        raise ApiError(400, f"the request body is not valid JSON: {error}") from None
+
+
+def _check_counts(text: str) -> None:
+    """The parser keeps the GIL until it is done, and its time and memory go with the number of values."""
+    quotes = brackets = commas = 0
+    escape = ""
+    for start in range(0, len(text), _PIECE):
+        piece = (escape + text[start : start + _PIECE]).replace("\\\\", "").replace('\\"', "")
+        escape = "\\" if piece.endswith("\\") else ""
+        runs = piece.split('"')
+        outside = "".join(runs[quotes % 2 :: 2])
+        quotes += len(runs) - 1
+        brackets += outside.count("[") + outside.count("{")
+        commas += outside.count(",")
+        if quotes // 2 + brackets > limits.JSON_PARTS:
+            raise ApiError(413, f"the request body has over {limits.JSON_PARTS} strings, arrays and objects")
+        if commas >= limits.JSON_VALUES:
+            raise ApiError(413, f"the request body has over {limits.JSON_VALUES} values; split the request")
