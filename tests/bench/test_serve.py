@@ -191,7 +191,10 @@ def test_a_report_compares_runs(bench, tmp_path):
     bench("--num-prompts 1 --label before")
     (tmp_path / "out.json").rename(tmp_path / "before.json")
     bench("--num-prompts 1 --label after --compare before.json")
-    assert all(f"{label}</h2>" in (tmp_path / "out.html").read_text() for label in ("before", "after"))
+    page = (tmp_path / "out.html").read_text()
+    assert "before</h2>" in page and "after</h2>" in page and "runs differ" not in page
+    bench("--num-prompts 1 --no-ignore-eos --compare before.json")
+    assert "runs differ" in (tmp_path / "out.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from plait.errors import PlaitError
 
 KEEP_ALIVE_SECONDS = 2  # below servers' usual 5, so that no request meets a connection that is being closed
 LINGER_SECONDS = 0.1  # for the end of a body after [DONE], which lets the connection be used again
+LISTING_SECONDS = 30
 MOST_MESSAGE_CHARACTERS, MOST_ERROR_BYTES, MOST_LISTING_BYTES = 300, 1 << 16, 16 << 20
 
 
@@ -65,7 +66,7 @@ class Client:
         url, deadline = f"{self.target.root}/v1/models", perf_counter() + wait_seconds
         while True:
             try:
-                async with asyncio.timeout(self.target.timeout), self._session.get(url, allow_redirects=False) as reply:
+                async with asyncio.timeout(LISTING_SECONDS), self._session.get(url, allow_redirects=False) as reply:
                     status, body = reply.status, await _read(reply, MOST_LISTING_BYTES)
                 if status not in (502, 503) or perf_counter() > deadline:
                     break
@@ -84,7 +85,7 @@ class Client:
 
     async def send(self, request: dict[str, Any], sample: Sample) -> str:
         """Fills in `sample` as the reply arrives, and returns a chat's text."""
-        body = {"model": self.model, self.length_field: sample.max_tokens, "stream": True}
+        body: dict[str, Any] = {"model": self.model, self.length_field: sample.max_tokens, "stream": True}
         body |= {"stream_options": {"include_usage": True}} | request | self.fields
         data = msgspec.json.encode({name: value for name, value in body.items() if value is not None})
         parser = StreamParser(sample)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import jinja2
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from plait.bench.serve.results import Point, Results
@@ -32,7 +33,7 @@ h3, figcaption { font-size: 1rem; font-weight: 600; margin: 1.2rem 0 .3rem }
 figure { margin: 0 }
 img { width: 100% }
 .key { display: inline-block; width: .8em; height: .8em; border-radius: 50%; margin-right: .4em }
-.legend span + b { margin-right: 1.2em }
+.legend b { display: inline-block; margin-right: 1.2em }
 .quiet, dt { color: #566070 }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .1rem 1rem }
 dd { margin: 0 }
@@ -48,10 +49,11 @@ tbody th { font-weight: 400 }
 <body>
 <h1>Load test</h1>
 <p class="legend">
-{% for run, colour in runs %}<span class="key" style="background: {{ colour }}"></span><b>{{ run.label }}</b>
+{% for run, colour in runs %}<b><span class="key" style="background: {{ colour }}"></span>{{ run.label }}</b>
 {% endfor %}</p>
 <p class="quiet">Each dot is one load, marked with its streams or its requests a second. Lower and further right is
 better.{% if doubts %} <a href="#{{ doubts[0] }}">Errors or notes</a> qualify these figures.{% endif %}</p>
+{% if unlike %}<p class="remarks">These runs differ in their workloads or their goodput limits.</p>{% endif %}
 <div class="grid">
 {% for title, image in plots %}
 <figure><figcaption>{{ title }}</figcaption>
@@ -94,7 +96,8 @@ def render_report(runs: Sequence[Results]) -> str:
     page = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).from_string(_PAGE)
     doubts = [number for number, run in enumerate(runs, 1) if remarks(run)]
     coloured = list(zip(runs, COLOURS, strict=False))
-    return page.render(runs=coloured, plots=plots, doubts=doubts, tables=tables, remarks=remarks)
+    unlike = any((run.workload, run.goodput_ms) != (runs[0].workload, runs[0].goodput_ms) for run in runs)
+    return page.render(runs=coloured, plots=plots, doubts=doubts, unlike=unlike, tables=tables, remarks=remarks)
 
 
 def _latency_plot(runs: Sequence[Results], name: str) -> str:
@@ -140,7 +143,8 @@ def _draw(axes: Axes, runs: Sequence[Results], value: Callable[[Point], float | 
         axes.plot([x for x, _, _ in dots], [y for _, y, _ in dots], style, color=colour, markersize=size, alpha=alpha)
         for x, y, load in () if dashed else dots:
             mark = f"{load.rate:g}/s" if load.rate else str(load.concurrency)
-            axes.annotate(mark, (x, y), (4, -11), textcoords="offset points", color=colour, fontsize=9)
+            label = axes.annotate(mark, (x, y), (5, -11), textcoords="offset points", color=colour, fontsize=9)
+            label.set_path_effects([withStroke(linewidth=2.5, foreground="white")])
 
 
 def _image(axes: Axes) -> str:

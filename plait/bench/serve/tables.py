@@ -24,11 +24,11 @@ def number(value: float | None) -> str:
 
 
 def throughput_table(results: Results) -> Table:
-    head = ["Load", "Done", "Failed", "Req/s", "In tok/s", "Out tok/s", "Cached"]
+    head = ["Load", "Done", "Failed", "Out tok/s", "In tok/s", "Req/s", "Cached"]
     limits = ", ".join(f"{name.upper()} ≤ {ms:g} ms" for name, ms in results.goodput_ms.items())
 
     def row(point: Point) -> list[str]:
-        rates = map(number, (point.request_throughput, point.input_throughput, point.output_throughput))
+        rates = map(number, (point.output_throughput, point.input_throughput, point.request_throughput))
         cells = [point.load.name, f"{point.completed:,}", f"{point.failed:,}", *rates, _share(point.cache_hit_rate)]
         return cells + ([f"{number(point.request_goodput)} ({_share(point.good_share)})"] if limits else [])
 
