@@ -48,11 +48,18 @@ Given = Annotated[
 
 
 class ScoreRequest(ModelRequest, ScoreFields):
+    unsupported = {"reduce_method": ("mean",)}  # noqa: RUF012 - the name of `reduce` in Evo 2's library
+
     sequences: Given
 
 
 class EmbeddingRequest(ModelRequest, EmbedFields):
-    unsupported = {"truncate_prompt_tokens": (), "normalize": (False,)}  # noqa: RUF012
+    unsupported = {  # noqa: RUF012
+        "truncate_prompt_tokens": (),
+        "normalize": (False,),
+        "layer_names": (),  # the name of `layer` in Evo 2's library
+        "output_layers": (),  # and in NIM
+    }
 
     input: Given
     encoding_format: Literal["float", "base64"] = "float"
