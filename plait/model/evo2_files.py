@@ -12,6 +12,7 @@ from plait.model import hub
 from plait.model.config import Config
 
 KINDS = ("hcs", "hcm", "hcl", "attn")  # short, medium and long Hyena, and attention
+_YAML = (".yml", ".yaml")
 _ATTENTION_LAYERS = (3, 10, 17, 24, 31, 35, 42, 49)
 
 
@@ -79,11 +80,11 @@ def published_config(name: str) -> dict[str, Any]:
 def find_config(path: Path) -> dict[str, Any] | None:
     """The config of a YAML file or of a folder, if that is Evo 2's."""
     if not path.is_dir():
-        return _read_yaml(path) if path.suffix in (".yml", ".yaml") else None
+        return _read_yaml(path) if path.suffix.lower() in _YAML else None
     names = _checkpoint_names(path)
     if (path / "config.json").exists() and (not names or any(path.glob("*.safetensors"))):
         return None
-    found = sorted([*path.glob("[!.]*.yml"), *path.glob("[!.]*.yaml")])
+    found = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in _YAML)
     if len(found) > 1:
         raise PlaitError(f"{path} holds several configs ({', '.join(file.name for file in found)}): keep one")
     if found:

@@ -1,4 +1,8 @@
-"""Reads FASTA as people have it, and stops at anything that would need a guess."""
+"""Reads FASTA as people have it, and stops at anything that would need a guess.
+
+No library does this. dnaio, needletail and Biopython refuse a BOM, and pyfastx silently drops a record with no header.
+None gives a record's line, or notices a header that is joined to the sequence before it.
+"""
 
 import gzip
 import json
@@ -14,6 +18,7 @@ from plait.errors import PlaitError
 log = logging.getLogger(__name__)
 
 _NOT_A_BASE = re.compile(r"[^ACGTRYKMBVDHSWNacgtrykmbvdhswn\s]")
+_OTHER_ARCHIVES = {b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"(\xb5/\xfd": "zstd", b"PK\x03\x04": "zip"}
 _HINTS = {
     "U": "the model reads DNA, so write RNA's U as T",
     "-": "remove an alignment's gaps",
@@ -77,4 +82,6 @@ def _text(file: str) -> str:
         raise PlaitError(f"{file} is a damaged or truncated gzip file: {error}") from None
     except OSError as error:
         raise PlaitError(f"cannot read {file}: {error.strerror}") from None
+    if kind := next((kind for magic, kind in _OTHER_ARCHIVES.items() if data.startswith(magic)), None):
+        raise PlaitError(f"{file} is packed with {kind}, and only gzip is read: unpack it first")
     return data.decode(json.detect_encoding(data), errors="replace").rstrip("\x1a")

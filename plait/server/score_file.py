@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from plait.errors import PlaitError
 from plait.model.source import ModelSource
@@ -35,13 +35,29 @@ def run(options: EngineOptions, file: str, fields: ScoreFields) -> None:
     from plait.server.llm import LLM
 
     llm, done = LLM(**dataclasses.asdict(options)), 0
-    print("id\tlength\tscore", flush=True)
+    _write(["id\tlength\tscore"])
     for batch in _batches(records):
         scores = llm.score([record.sequence for record in batch], **fields.model_dump())
-        rows = (f"{r.id}\t{len(r.sequence)}\t{result.score:.9g}" for r, result in zip(batch, scores, strict=True))
-        print(*rows, sep="\n", flush=True)
+        _write(f"{_cell(r)}\t{len(r.sequence)}\t{result.score:.9g}" for r, result in zip(batch, scores, strict=True))
         done += len(batch)
         log.info("Scored %d of %d sequences", done, len(records))
+
+
+def _cell(record: FastaRecord) -> str:
+    """A spreadsheet would run an id that starts like a formula, and a quote would swallow the rows after it."""
+    if record.id[0] not in '=+-@"':
+        return record.id
+    log.warning("The id %r of line %d is written after an apostrophe, so that it stays text", record.id, record.line)
+    return f"'{record.id}"
+
+
+def _write(rows: Iterable[str]) -> None:
+    try:
+        print(*rows, sep="\n", flush=True)
+    except BrokenPipeError:  # as under `| head`, on which the command ends quietly
+        raise
+    except OSError as error:
+        raise PlaitError(f"cannot write the scores: {error.strerror}") from None
 
 
 def _batches(records: list[FastaRecord]) -> Iterator[list[FastaRecord]]:

@@ -87,7 +87,8 @@ def test_split_parts_and_a_config_saved_on_windows(small, copy):
     (copy / "small.pt").unlink()
     for index, start in enumerate(range(0, len(data), 50_001)):
         (copy / f"small.pt.part{index}").write_bytes(data[start : start + 50_001])
-    (copy / "small.yml").write_bytes(text.replace("0.001", "1e-3").replace("\n", "\r\n").encode("utf-8-sig"))
+    (copy / "small.yml").unlink()
+    (copy / "small.YML").write_bytes(text.replace("0.001", "1e-3").replace("\n", "\r\n").encode("utf-8-sig"))
     split, whole = (Driver(folder).run(random_tokens(9, 0), 2, prompt_logprobs=0) for folder in (copy, small))
     assert index > 10 and values(split.prompt_logprobs) == values(whole.prompt_logprobs)
     (copy / f"small.pt.part{index}").unlink()

@@ -1,5 +1,10 @@
+import bz2
+import csv
+import errno
 import functools
 import gzip
+import lzma
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
@@ -51,6 +56,8 @@ def test_a_file_as_people_have_it(tmp_path, data):
         (b">caf\xe9\nACGT\n", "line 1.*UTF-8"),
         (b"", "holds no sequences"),
         (compress(CLEAN.encode())[:-9], "truncated gzip"),
+        (bz2.compress(b">a\nAC"), "packed with bzip2"),
+        (lzma.compress(b">a\nAC"), "packed with xz"),
     ],
 )
 def test_what_would_need_a_guess_is_refused_with_its_line(tmp_path, data, message):
@@ -75,3 +82,14 @@ def test_the_command_writes_only_its_table_to_standard_output(tmp_path, monkeypa
     assert float(rows[1][2]) == pytest.approx(wanted.item(), abs=2e-4)
     with pytest.raises(PlaitError, match="line 3: 'one' takes 11 tokens"):
         CliRunner().invoke(app, [*command, "--max-model-len", "10"], input=UNTIDY, catch_exceptions=False)
+
+
+def test_ids_stay_text_in_a_spreadsheet_and_a_full_disk_is_explained(tmp_path, monkeypatch):
+    ids = ["=1+1", '"open', "chr1:5-9(+)", "@a", "-2"]
+    command = ["score", str(write_evo2(tmp_path)), "-", "--device", "cpu"]
+    run = functools.partial(CliRunner().invoke, app, command, "".join(f">{name}\nACGT\n" for name in ids))
+    _, *rows = csv.reader(run(catch_exceptions=False).stdout.splitlines(), delimiter="\t")
+    assert [row[0] for row in rows] == ["'=1+1", "'\"open", "chr1:5-9(+)", "'@a", "'-2"]
+    monkeypatch.setattr(score_file, "print", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")), raising=False)
+    with pytest.raises(PlaitError, match="cannot write the scores: No space"):
+        run(catch_exceptions=False)
