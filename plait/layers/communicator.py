@@ -56,8 +56,8 @@ class LayerCommunicator:
             x, residual = add_norm(output[None], residual, norm.weight, norm.eps, batch.real_rows, norm.eps_outside)
         elif self.mailboxes is not None and batch.rows <= self.fused_rows:
             self.reductions["fused"] += 1
-            parts = self._own_rows(output, batch)
-            x, residual = reduce_norm(parts, residual, norm.weight, norm.eps, batch.real_rows, self.mailboxes)
+            parts, real = self._own_rows(output, batch), batch.real_rows
+            x, residual = reduce_norm(parts, residual, norm.weight, norm.eps, real, self.mailboxes, norm.eps_outside)
         else:
             x, residual = self.reduce_then_norm(self._own_rows(output, batch), residual, norm, batch.real_rows)
         if self.peers.size > 1 and mode is ScatterMode.ALL:

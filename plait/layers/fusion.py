@@ -47,8 +47,6 @@ def fuse(communicator: LayerCommunicator, norm: RMSNorm, *, graphs: bool, forced
             raise NoFusion("needs GPUs")
         if runtime.tuner.deterministic:
             raise NoFusion("would make a row's rounding depend on the size of its step")
-        if norm.eps_outside:
-            raise NoFusion("does not compute this model's norm")
         mailboxes = open_mailboxes(runtime, len(norm.weight))
         trial = functools.partial(_trial, communicator, norm, mailboxes)
         _check(trial, mailboxes, runtime.ranks.replica)
@@ -106,7 +104,7 @@ def _trial(communicator: LayerCommunicator, norm: RMSNorm, mailboxes: Mailboxes,
     real = torch.tensor([rows], dtype=torch.int32, device=runtime.device)
     residuals = torch.ones_like(parts[0]), torch.ones_like(parts[0])
     return Trial(
-        lambda: reduce_norm(parts, residuals[0], norm.weight, norm.eps, real, mailboxes),
+        lambda: reduce_norm(parts, residuals[0], norm.weight, norm.eps, real, mailboxes, norm.eps_outside),
         lambda: communicator.reduce_then_norm(parts, residuals[1], norm, real),
     )
 

@@ -2,6 +2,8 @@
 
 residual ← residual + Σ_ranks Σ parts,   out = weight · residual / √(mean(residual²) + ε),   both zero in pad rows
 
+With `eps_outside`, the divisor is √(mean(residual²)) + ε.
+
 A program takes a row. It writes its rank's sum into every rank's mailbox, raises a flag there, waits for all the flags
 in its own, and adds what has come in float32 and in order of rank, so that all ranks get the same bits.
 
@@ -54,7 +56,8 @@ def _reduce_norm(
     parts: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, real_rows: tl.tensor,
     addresses: tl.tensor, rounds: tl.tensor, lost: tl.tensor, rows: tl.tensor, patience: tl.tensor, eps: tl.tensor,
     RANK: tl.constexpr, RANKS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr, WIRE: tl.constexpr,
-    WIDTH: tl.constexpr, PARTS: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, ADD: tl.constexpr, EPS_OUTSIDE: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column, peer = tl.arange(0, BLOCK), tl.arange(0, LANES)
@@ -94,12 +97,15 @@ def _reduce_norm(
         total += tl.load(residual + row * WIDTH + column, mask=real, other=0).to(tl.float32)
     total = tl.where(slowest < now, float("nan"), total)
     tl.store(residual + row * WIDTH + column, total, mask=inside)
-    tl.store(out + row * WIDTH + column, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale, mask=inside)
+    mean = tl.sum(total * total) / WIDTH
+    shrink = 1 / (tl.sqrt(mean) + eps) if EPS_OUTSIDE else tl.rsqrt(mean + eps)
+    tl.store(out + row * WIDTH + column, total * shrink * scale, mask=inside)
 
 
 def reduce_norm(
-    parts: Tensor, residual: Tensor | None, weight: Tensor, eps: float, real_rows: Tensor, mailboxes: Mailboxes
-) -> tuple[Tensor, Tensor]:
+    parts: Tensor, residual: Tensor | None, weight: Tensor, eps: float, real_rows: Tensor, mailboxes: Mailboxes,
+    eps_outside: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """As `add_norm`. Every rank must make the same calls with the same rows; their parts may differ in number."""
     (count, rows, width), ranks = parts.shape, len(mailboxes.boxes)
     assert rows <= ROWS and len(mailboxes.boxes[0]) == Mailboxes.size(ranks, width, mailboxes.dtype)
@@ -110,6 +116,7 @@ def reduce_norm(
         _reduce_norm, (rows,), parts.contiguous(), total, weight, out, real_rows,
         mailboxes.addresses, mailboxes.rounds, mailboxes.lost, rows, mailboxes.patience, eps,
         RANK=mailboxes.rank, RANKS=ranks, LANES=power_of_2(ranks), ROWS=ROWS, WIRE=wire,
-        WIDTH=width, PARTS=count, ADD=residual is not None, BLOCK=block, num_warps=min(max(block // 512, 1), 16),
+        WIDTH=width, PARTS=count, ADD=residual is not None, EPS_OUTSIDE=eps_outside, BLOCK=block,
+        num_warps=min(max(block // 512, 1), 16),
     )  # fmt: skip
     return out, total

@@ -15,9 +15,10 @@ from plait.options import EngineOptions
 from plait.scheduler.builder import BatchBuilder, Shape
 from plait.scheduler.span import Span
 from tests.support.checkpoints import write_checkpoint
+from tests.support.driver import expected_logits
+from tests.support.evo2 import write_evo2
 from tests.support.ranks import layout, on_ranks
 from tests.support.reductions import Reduction
-from tests.support.reference import reference_logits
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="tests/parallel/test_gpu.py runs it on GPUs")
 
@@ -56,7 +57,7 @@ def forward(ranks, folder):
     builder.history[0, :3] = torch.tensor(tokens)
     batch = builder.build([], [Span(0, 3, 0, array("i", [0]), 1)], Shape(4, 0, 1))
     logits = model.logits(model.forward(batch, arena.memory)[:3])
-    torch.testing.assert_close(logits.double(), reference_logits(folder, tokens), atol=2e-4, rtol=0)
+    torch.testing.assert_close(logits.double(), expected_logits(folder, tokens), atol=2e-4, rtol=0)
     return communicator.reductions, communicator.mailboxes.rounds[:5].tolist()
 
 
@@ -64,6 +65,11 @@ def forward(ranks, folder):
 def test_every_pair_of_mixers_has_one_fused_reduction_between_them(tmp_path):
     write_checkpoint(tmp_path, "moe", hybrid_override_pattern="MM*M-ME**-*E--EEM", n_groups=1)
     assert on_ranks(layout(2), forward, tmp_path) == [({"fused": 18}, [18, 18, 18, 18, 0])] * 2
+
+
+@pytest.mark.slow
+def test_evo2_keeps_its_epsilon_outside_the_root(tmp_path):
+    assert on_ranks(layout(2), forward, write_evo2(tmp_path)) == [({"fused": 9}, [9, 9, 9, 9, 0])] * 2
 
 
 def test_a_rank_that_is_a_round_ahead_overwrites_nothing_unread():
