@@ -124,7 +124,7 @@ class Engine:
         try:
             _check(request, self.worker.limits, self.worker.model)
         except RequestError as error:
-            self._outputs.append(Output(request.id, [], "error", error=str(error)))
+            self._outputs.append(Output(request.id, [], "error", error=str(error), own_fault=True))
             return
         if request.grammar is None:
             self._enqueue(request, time.monotonic())
@@ -179,7 +179,7 @@ class Engine:
         try:
             matcher = None if new.grammar is None else self._grammars.take(new.id)
         except RequestError as error:
-            self._outputs.append(Output(new.id, [], "error", error=str(error)))
+            self._outputs.append(Output(new.id, [], "error", error=str(error), own_fault=True))
             return
         guide = None
         if matcher is not None or (new.reasoning is not None and new.reasoning.budget is not None):
@@ -231,16 +231,17 @@ class Engine:
                 output.floats = pooled.tobytes()
                 if not np.isfinite(pooled).all():
                     output.error = NOT_FINITE_ACTIVATION
-        if job.guide is not None and not reason and not output.error:
+        non_finite = output.error in (NOT_FINITE, NOT_FINITE_ACTIVATION)
+        if job.guide is not None and not reason and not non_finite:
             job.guide.advance(tokens)
             if job.guide.error:
                 output.error = f"the grammar cannot be enforced: {job.guide.error}"
         if output.error:
             self.worker.model.communicator.check()
-            output.finish_reason = "error"
+            output.finish_reason, output.own_fault = "error", not non_finite
             if not request.done:
                 self.policy.finish(request)
-            if output.error in (NOT_FINITE, NOT_FINITE_ACTIVATION):
+            if non_finite:
                 self.policy.distrust(request)
                 if request.resumed and length == request.known:  # the fault may be another's, met through the cache
                     job.request = self.policy.retry(request, length)

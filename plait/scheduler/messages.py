@@ -92,6 +92,7 @@ class Output(Struct, array_like=True, omit_defaults=True):
     error: str | None = None
     queue_time: float = 0.0  # in the first output: seconds from its arrival to its first step
     floats: bytes = b""  # in the first output: a readout or packed scores, as float32
+    own_fault: bool = False  # with an error: the request caused it, and would again
 
 
 class Stats(Struct):

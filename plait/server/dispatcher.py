@@ -23,6 +23,10 @@ _DELTA_BYTES, _ALTERNATIVE_BYTES = 256, 64  # about what they take in memory
 class GenerationError(PlaitError):
     """A request that was accepted and could not be finished."""
 
+    def __init__(self, message: str, own_fault: bool = False) -> None:
+        super().__init__(message)
+        self.own_fault = own_fault
+
 
 class Generation:
     """The deltas of one HTTP request's choices. They gather while its reader is busy, so none holds up the others."""
@@ -32,7 +36,7 @@ class Generation:
         self.unfinished = choices
         self.abandoned = False
         self._deltas: list[Delta] = []
-        self._error: str | None = None
+        self._error: tuple[str, bool] | None = None
         self._waiter: asyncio.Future[None] | None = None
 
     def put(self, delta: Delta) -> None:
@@ -47,8 +51,8 @@ class Generation:
     def drop_backlog(self) -> None:
         self._deltas = []
 
-    def fail(self, reason: str) -> None:
-        self._error = reason
+    def fail(self, reason: str, own_fault: bool = False) -> None:
+        self._error = reason, own_fault
         self._wake()
 
     def abandon(self) -> None:
@@ -59,7 +63,7 @@ class Generation:
         """All that have come, or none once the request is finished or abandoned."""
         while not self._deltas and self.unfinished and not self.abandoned:
             if self._error:
-                raise GenerationError(self._error)
+                raise GenerationError(*self._error)
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         deltas, self._deltas, self._waiter, self.backlog = self._deltas, [], None, 0
@@ -140,11 +144,11 @@ class Dispatcher:
             if (flight := self._flights.get(output.id)) is None:
                 continue  # its abort is on the way
             if output.finish_reason == "error":
-                self._fail(output.id, output.error or "the engine could not run this request")
+                self._fail(output.id, output.error or "the engine could not run this request", output.own_fault)
                 continue
             if flight.generation.backlog > limits.BACKLOG_BYTES:
                 flight.generation.drop_backlog()
-                self._fail(output.id, "the stream was read too slowly, and fell too far behind the model")
+                self._fail(output.id, "the stream was read too slowly, and fell too far behind the model", True)
                 aborts.append(Abort(output.id))
                 continue
             try:
@@ -174,8 +178,8 @@ class Dispatcher:
         self._admission.tokens -= flight.queued
         return flight
 
-    def _fail(self, request_id: int, reason: str) -> None:
-        self._remove(request_id).generation.fail(reason)
+    def _fail(self, request_id: int, reason: str, own_fault: bool = False) -> None:
+        self._remove(request_id).generation.fail(reason, own_fault)
         self._metrics.finished["error"] += 1
 
     def _record_start(self, flight: _Flight, output: Output, now: float) -> None:

@@ -139,6 +139,18 @@ def test_others_run_while_a_grammar_compiles(driver, monkeypatch):
     assert slow.finish_reason == "stop"
 
 
+def test_choices_share_a_compilation_and_not_a_matcher(driver, tokenizer, monkeypatch):
+    grammars, compiled = driver.engine._grammars, []
+    compile_now = grammars._compile
+    monkeypatch.setattr(grammars, "_compile", lambda grammar: compiled.append(grammar) or compile_now(grammar))
+    replies = [
+        driver.submit([9], 9, grammar=regex(text), stop_token_ids=(STOP,)) for text in ("123", "123", "123", "45")
+    ]
+    driver.drain()
+    assert [tokenizer.decode(reply.tokens[:-1]) for reply in replies] == ["123", "123", "123", "45"]
+    assert len(compiled) == 2
+
+
 def test_a_model_without_a_tokenizer_refuses_grammars(folder):
     reply = Driver(folder / "config.json", load_format="dummy").run([9], grammar=regex("1"))
     assert reply.finish_reason == "error" and "tokenizer.json" in reply.error

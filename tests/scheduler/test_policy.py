@@ -117,3 +117,27 @@ def test_snapshots_give_way_before_a_request_waits():
     assert len(sim.step().extends) == 8
     assert sim.policy.pool.snapshots == 0
     sim.drain()
+
+
+def test_with_every_slot_held_a_request_takes_nothing_until_it_can_have_all():
+    sim = Simulation(make_limits(blocks=5, pages_per_block=64, budget=1000))
+    for seed in (0, 1):
+        sim.run(text(70, seed))
+    hits = [sim.submit(text(70, seed)) for seed in (0, 1)]  # each pins a snapshot and takes a slot
+    late = sim.submit(text(70, 2))
+    assert [work.request for work in sim.step().extends] == hits
+    assert (late.seat, late.slot, len(late.pages)) == (-1, -1, 0) and sim.policy.pool.held_slots == 2
+    sim.drain()
+    assert [request.cached_tokens for request in hits] == [64, 64] and list(late.tokens) == sim.cold(late)
+
+
+def test_a_preempted_request_reports_only_its_first_hit():
+    sim = Simulation(make_limits(blocks=16, pages_per_block=8))
+    sim.run(text(70, 0))
+    request = sim.submit(text(70, 0), 200)
+    for _ in range(2):  # the second time, it resumes past the end of its prompt
+        for _ in range(70):
+            sim.step()
+        sim.policy.preempt(request)
+    sim.drain()
+    assert request.cached_tokens == sim.policy.prefix_hits == 64 and sim.policy.prefix_queries == 140

@@ -131,6 +131,13 @@ def test_structured_output_starts_after_the_reasoning_and_leaves_others_alone(li
     assert [reply["usage"]["completion_tokens_details"]["reasoning_tokens"] for reply in replies] == [6] * 3
 
 
+def test_a_grammar_that_proves_too_heavy_midway_is_the_requests_fault(live):
+    schema = {"type": "object", "properties": {f"p{n}": {"type": "string", "maxLength": n} for n in range(2000)}}
+    body = {"prompt": "a", "structured_outputs": {"json": schema}, "temperature": 0, "n": 2}
+    response = live.post("/v1/completions", body)
+    assert response.status_code == 400 and "the grammar cannot be enforced" in response.text
+
+
 def test_untidy_requests_work_and_mistaken_ones_are_refused(live, shared):
     replies = {}
     for line in (shared / "requests.jsonl").read_text().splitlines():

@@ -127,7 +127,7 @@ class ReplyResponse(Response):
         return msgspec.json.encode(whole)
 
     def _as_api_error(self, error: GenerationError) -> ApiError:
-        return ApiError(503 if self._dispatcher.failure else 500, str(error))
+        return ApiError(400 if error.own_fault else 503 if self._dispatcher.failure else 500, str(error))
 
 
 async def _abandon_on_disconnect(receive: Receive, generation: Generation) -> None:
