@@ -2,8 +2,8 @@
 
 out = f(x·Wᵀ + bias),   f the identity or relu²
 
-With few rows the product is a read of W. Our kernels are in place before their predecessors end, and may split
-the inner dimension into parts that the next add-norm sums. With many rows it saves relu² a pass over memory. cuBLAS
+With few rows the product is a read of W. Our kernels start that read while their predecessors end, and may split
+the inner dimension into parts that the next add-norm sums. With many rows they save relu² a pass over memory. cuBLAS
 is a candidate too, except in deterministic mode: there, every output is summed in one order whatever the rows.
 """
 
@@ -28,10 +28,13 @@ class Tiles(NamedTuple):
     warps: int = 4
     stages: int = 3
     parts: int = 1
-    copy_engine: int = 0  # above 0: the tiled kernel, with this many programs on each multiprocessor
+    resident: int = 0  # above 0: the tiled kernel, with this many programs on each multiprocessor
+    copy_engine: int = 0  # whether the streaming kernel loads with it, as the tiled one always does
 
 
 CUBLAS, TALL, LARGE = Tiles(0), Tiles(128, 128, 64, 4, 6, 1, 1), Tiles(128, 256, 64, 8, 4, 1, 1)
+
+PREFETCHED = 8 << 20  # bytes of W: about what the memory can deliver in the gap between two products
 
 
 def matmul_twin(x: Tensor, weight: Tensor, bias: Tensor | None, *, relu2: bool = False) -> Tensor:
@@ -84,27 +87,45 @@ def _vector(
     tl.store(out + part * N + n[None, :], total, mask=n[None, :] < N)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _prefetch(rows: tl.tensor, runs: tl.tensor) -> None:
+    """Asks the L2 cache for every other run of 128 weights, so that the memory stays busy with those between."""
+    lines = rows[:, None] + tl.arange(0, 2)[None, :] * 64
+    for run in range(runs):
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines + run * 256], tl.int32, False, 1
+        )
+
+
+@triton.jit(do_not_specialize=["rows", "runs"])
 def _stream(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, rows: tl.tensor, N: tl.tensor, K: tl.tensor,
-    x_stride: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, x_tiles: tl.tensor, w_tiles: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, N: tl.tensor, K: tl.tensor, x_stride: tl.tensor, runs: tl.tensor,
     RELU2: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    n, k, part = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K), tl.program_id(2)
+    """One tile for each program. x_tiles and w_tiles are tensor descriptors, or None."""
+    top, edge, part = tl.program_id(0) * BLOCK_M, tl.program_id(1) * BLOCK_N, tl.program_id(2)
+    m, n, k = top + tl.arange(0, BLOCK_M), edge + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
     steps, parts = tl.cdiv(K, BLOCK_K), tl.num_programs(2)
     first, last = steps * part // parts, steps * (part + 1) // parts
-    follow(PDL)
+    if PDL:
+        _prefetch(weight + tl.minimum(n, N - 1).to(tl.int64) * K + first * BLOCK_K, runs)
+        tl.extra.cuda.gdc_wait()
     x += m.to(tl.int64)[:, None] * x_stride + k[None, :]
     weight += n.to(tl.int64)[None, :] * K + k[:, None]
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for step in range(first, last):
-        left = K - step * BLOCK_K
-        a = tl.load(x + step * BLOCK_K, mask=(m[:, None] < rows) & (k[None, :] < left), other=0)
-        w = tl.load(
-            weight + step * BLOCK_K, mask=(n[None, :] < N) & (k[:, None] < left), other=0, eviction_policy="evict_first"
-        )
+        at = step * BLOCK_K
+        if x_tiles is None:
+            a = tl.load(x + at, mask=(m[:, None] < rows) & (k[None, :] < K - at), other=0)
+            w = tl.load(
+                weight + at, mask=(n[None, :] < N) & (k[:, None] < K - at), other=0, eviction_policy="evict_first"
+            )
+        else:
+            a, w = x_tiles.load([top, at]), tl.trans(w_tiles.load([edge, at]))
         acc = dot(a, w, acc)
+    if PDL:  # only now: launched earlier, the successors would be placed unevenly, and prefetch before the gap
+        tl.extra.cuda.gdc_launch_dependents()
     target = out + (part * rows + m).to(tl.int64)[:, None] * N + n[None, :]
     tl.store(target, finish(acc, bias, n, N, part, RELU2), mask=(m[:, None] < rows) & (n[None, :] < N))
 
@@ -131,9 +152,8 @@ def _tiled(
             acc = dot(x.load([m, k]), tl.trans(w.load([n, k])), acc)
         acc = finish(acc, bias, n + tl.arange(0, BLOCK_N), N, part, RELU2).to(out.dtype)
         left, right = tl.split(tl.permute(tl.reshape(acc, [BLOCK_M, 2, BLOCK_N // 2]), [0, 2, 1]))
-        out.store(
-            [part, m, n], left.reshape(1, BLOCK_M, BLOCK_N // 2)
-        )  # in halves, which leaves shared memory for another stage
+        # In halves, which leaves shared memory for another stage.
+        out.store([part, m, n], left.reshape(1, BLOCK_M, BLOCK_N // 2))
         out.store([part, m, n + BLOCK_N // 2], right.reshape(1, BLOCK_M, BLOCK_N // 2))
 
 
@@ -150,11 +170,15 @@ def multiply(
     (rows, K), N = x.shape, len(weight)
     if out is None:
         out = x.new_empty(tiles.parts, rows, N, dtype=dtype if tiles.parts == 1 else torch.float32)
-    if tiles == CUBLAS:
+    if tiles.m == 0:
         wider = {} if out.dtype == x.dtype else {"out_dtype": out.dtype}
-        torch.mm(x, weight.T, out=out[0], **wider)
+        if tiles.parts == 1:
+            torch.mm(x, weight.T, out=out[0], **wider)
+        else:
+            a, w = (matrix.unflatten(1, (tiles.parts, -1)).transpose(0, 1) for matrix in (x, weight))
+            torch.bmm(a, w.mT, out=out, **wider)
         if bias is not None:
-            out += bias
+            out[0] += bias
         if relu2:
             activate(out[0], gated=False)
         return out
@@ -167,17 +191,21 @@ def multiply(
     options = {"RELU2": relu2, "BLOCK_M": tiles.m, "BLOCK_N": tiles.n, "BLOCK_K": tiles.k}
     options |= {"num_warps": tiles.warps, "num_stages": tiles.stages}
     grid = (cdiv(rows, tiles.m), cdiv(N, tiles.n), tiles.parts)
-    if tiles.copy_engine:
+    described = [None, None]
+    if tiles.resident or tiles.copy_engine:
         from triton.tools.tensor_descriptor import TensorDescriptor
 
         describe = TensorDescriptor.from_tensor
+        described = [describe(x, [tiles.m, tiles.k]), describe(weight, [tiles.n, tiles.k])]
+    if tiles.resident:
         launch(
-            _tiled, (min(grid[0] * grid[1] * grid[2], multiprocessors() * tiles.copy_engine),),
-            describe(x, [tiles.m, tiles.k]), describe(weight, [tiles.n, tiles.k]), bias,
+            _tiled, (min(grid[0] * grid[1] * grid[2], multiprocessors() * tiles.resident),), *described, bias,
             describe(out, [1, tiles.m, tiles.n // 2]), rows, N, K, PARTS=tiles.parts, **options,
         )  # fmt: skip
     else:
-        launch(_stream, grid, x, weight, bias, out, rows, N, K, x.stride(0), **options)
+        wanted = round(PREFETCHED / (N * tiles.parts * 128 * x.itemsize)) if grid[0] == 1 else 0
+        runs = min(wanted, (K // tiles.parts - tiles.k) // 256)
+        launch(_stream, grid, x, weight, *described, bias, out, rows, N, K, x.stride(0), runs, **options)
     return out
 
 
@@ -188,15 +216,18 @@ def candidates(rows: int, N: int, K: int, itemsize: int, split: bool, relu2: boo
         return (Tiles(32, 32, 32) if itemsize > 2 else Tiles(64, 64, 64),) if fixed else (CUBLAS,)
     if fixed:
         return _in_one_order(rows, N)
+    two, four = (2, 4) if split and K >= 2048 else (1, 1)
+    if rows == 256 and two > 1 and K % 16 == 0:  # left to split by itself, cuBLAS sums the parts in another kernel
+        return CUBLAS._replace(parts=two), CUBLAS
     if rows > 128:
         return (CUBLAS, LARGE, TALL) if relu2 else (CUBLAS,)
-    two, four = (2, 4) if split and K >= 2048 else (1, 1)
     if rows == 128:
         return CUBLAS, TALL._replace(parts=four), Tiles(128, 64, 64, 4, 4, four, 2)
-    deep, broad = Tiles(64, 64, 128, 4, 6, two, 1), Tiles(64, 128, 64, 4, 4, four, 2)
+    deep, broad = Tiles(64, 64, 128, 4, 6, two, copy_engine=1), Tiles(64, 128, 64, 4, 4, four, copy_engine=1)
     if rows == 64:
-        loading = Tiles(64, 64, 64, 4, 6, two), deep._replace(copy_engine=0)
-        return deep, broad, Tiles(64, 128, 128, 4, 4, four, 1), *loading, CUBLAS
+        resident = deep._replace(resident=1)
+        best = (deep, broad) if two > 1 else (resident, broad) if relu2 else (broad, deep)
+        return *best, Tiles(64, 64, 64, 4, 4, four, copy_engine=1), Tiles(64, 64, 64, 4, 6, two), CUBLAS
     m = max(rows, 16)
     narrow, wide = Tiles(m, 32, 256, 4, 3, two), Tiles(m, 64, 128, 4, 3, four)
     first, second = (wide, narrow) if N > 8192 else (narrow, wide)

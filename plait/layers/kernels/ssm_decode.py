@@ -9,6 +9,7 @@ One kernel does all that concerns the tail, so that the other has little to do b
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 from plait.layers.forward_batch import ForwardBatch
 from plait.layers.kernels.launch import cdiv, chain, dot, launch, power_of_2, tl, triton, uses_triton
 from plait.layers.kernels.records import CACHED, FOLDED, RECORD, ROW, SLOT, TOKENS
-from plait.layers.kernels.ssm import StateSpace, empty_unless, step_size
+from plait.layers.kernels.ssm import LOG2_E, StateSpace, empty_unless, step_size
 from plait.layers.tuner import Tuner
 from plait.sizes import FOLD
 
@@ -29,19 +30,24 @@ class Tails(NamedTuple):
 
 
 class TailConfig(NamedTuple):
-    heads: int  # in a program, which is one warp
+    warps: int
+    strip: int  # a thread serves up to this many channels of one head
 
 
 class DecodeConfig(NamedTuple):
     channels: int  # a program streams this many rows of the checkpoint
+    piece: int  # and this many columns in one load: fewer need fewer shuffles to sum, and more read better
     warps: int
     registers: int
 
 
-TAIL_CANDIDATES = (TailConfig(2), TailConfig(4), TailConfig(1))
-CANDIDATES = (DecodeConfig(64, 4, 128), DecodeConfig(64, 4, 168))
-
-PIECE = 32  # columns of the checkpoint in one load: a warp then spans four rows, and sums them with few shuffles
+TAIL_CANDIDATES = (TailConfig(4, 8), TailConfig(2, 8), TailConfig(4, 4), TailConfig(4, 2))
+CANDIDATES = (
+    DecodeConfig(64, 64, 4, 128),
+    DecodeConfig(64, 128, 4, 128),
+    DecodeConfig(64, 32, 4, 128),
+    DecodeConfig(64, 32, 4, 168),
+)
 
 
 def tail_length(decode_width: int) -> int:
@@ -75,15 +81,17 @@ def ssm_decode_twin(
 
 
 @triton.jit
-def _entry(values: tl.tensor, j: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Column `index` of values [heads, entries], or 0 if it has none."""
-    return tl.sum(tl.where(j == index, values, 0), 1, keep_dims=True)
+def _shares(delta: tl.tensor, rate: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each entry's weight in the state after steps delta [threads, entries], and their decay. rate is A·log₂e."""
+    sums = tl.cumsum(delta, 1)
+    total = tl.max(sums, 1, keep_dims=True)
+    return tl.exp2((total - sums) * rate) * delta, tl.exp2(total * rate)
 
 
 @triton.jit
-def _shares(upto: tl.tensor, sums: tl.tensor, delta: tl.tensor) -> tl.tensor:
-    """Each entry's weight in the state, where the running sum has reached `upto`."""
-    return tl.exp(tl.minimum(upto - sums, 0)) * delta
+def _overlaps(b: tl.tensor, c_at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """B·C for each row of b. Reading C once for each row spares an exchange between threads."""
+    return tl.sum(b * tl.load(tl.broadcast_to(c_at, b.shape), mask=inside, other=0).to(tl.float32), 1)
 
 
 @triton.jit
@@ -92,7 +100,7 @@ def _tail(
     tail_delta: tl.tensor, partial: tl.tensor, factors: tl.tensor, table: tl.tensor, dt_stride: tl.tensor,
     tail_stride: tl.tensor, delta_stride: tl.tensor, low: tl.tensor, high: tl.tensor,
     H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr, LENGTH: tl.constexpr,
-    FOLD: tl.constexpr, BLOCK_W: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
+    FOLD: tl.constexpr, BLOCK_W: tl.constexpr, THREADS: tl.constexpr, STRIP: tl.constexpr, BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Appends to the tail, and leaves in partial [sequences, WIDTH, H·P + G·N] y without the checkpoint's term, and C.
@@ -100,65 +108,72 @@ def _tail(
     factors [sequences, WIDTH + 1 + FOLD, H] gets the checkpoint's decay up to each new token and then, for a fold,
     its decay up to the fold and the weight of each entry of the tail.
     """
-    blocks: tl.constexpr = (H // G + BLOCK_H - 1) // BLOCK_H
+    strips: tl.constexpr = H // G * P // STRIP
+    blocks: tl.constexpr = (strips + THREADS - 1) // THREADS
     row_width: tl.constexpr = H * P + 2 * G * N
     group, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     i, s = tl.program_id(1), tl.program_id(2).to(tl.int64)  # a program serves new token i of sequence s
     record = table + s * RECORD
     row, slot = tl.load(record + ROW).to(tl.int64), tl.load(record + SLOT).to(tl.int64)
     tokens, cached, folded = tl.load(record + TOKENS), tl.load(record + CACHED), tl.load(record + FOLDED)
-    member = block * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
-    head, is_head = group * (H // G) + member, member < H // G
-    rate, skip = tl.load(A + head, mask=is_head, other=0), tl.load(D + head, mask=is_head, other=0)
-    bias = tl.load(dt_bias + head, mask=is_head, other=0)
-    p, n, j = tl.arange(0, BLOCK_P)[None, :], tl.arange(0, BLOCK_N)[None, :], tl.arange(0, LENGTH)
-    channel, is_channel = head * P + p, is_head & (p < P)
+    # Each thread works out its head's scalars, which is quicker than sharing them. Spare threads repeat the last.
+    strip = group * strips + tl.minimum(block * THREADS + tl.arange(0, THREADS), strips - 1)[:, None]
+    head, channel, leads = (
+        strip // (P // STRIP),
+        strip * STRIP + tl.arange(0, STRIP)[None, :],
+        strip % (P // STRIP) == 0,
+    )
+    rate, skip, bias = tl.load(A + head) * LOG2_E, tl.load(D + head), tl.load(dt_bias + head)
+    n, j = tl.arange(0, BLOCK_N)[None, :], tl.arange(0, LENGTH)
     tail_x += slot * tail_stride + channel
     tail_b += slot * tail_stride + group * N + n
     tail_delta += slot * delta_stride + head
 
-    # The run from the checkpoint on is what earlier steps left in the tail, and then this step's tokens up to i.
-    # Scalars are [heads, entries], and an entry that is not part of the run has the index LENGTH.
-    first = cached - folded
-    ring, old = (folded + j) % LENGTH, j < first
-    old_x = tl.load(tail_x[:, None] + ring[None, :, None] * (H * P), old[None, :, None] & is_channel[:, None], 0)
+    # The run from the checkpoint on is the old entries, which earlier steps left, and then this step's tokens up to i.
+    # Its first `count` entries are folded now, and y gets their term from the checkpoint.
+    first, count = cached - folded, (cached + 1) // FOLD * FOLD - folded
+    ring, old = (folded + j) & (LENGTH - 1), j < first
+    old_x = tl.load(tail_x[:, None] + ring[None, :, None] * (H * P), mask=old[None, :, None], other=0)
     old_b = tl.load(tail_b + ring[:, None] * (G * N), mask=old[:, None] & (n < N), other=0)
-    old_delta = tl.load(tail_delta + ring[None, :] * H, mask=old[None, :] & is_head, other=0)
+    old_delta = tl.load(tail_delta + ring[None, :] * H, mask=old[None, :], other=0)
+    old_shares, old_decay = _shares(old_delta, rate)
     chain(PDL)
     if i >= tokens:
         return
     k = tl.arange(0, BLOCK_W)
     inputs, new = xbc + (row + k) * row_width, k <= i
-    new_x = tl.load(inputs[None, :, None] + channel[:, None], mask=new[None, :, None] & is_channel[:, None], other=0)
+    new_x = tl.load(inputs[None, :, None] + channel[:, None], mask=new[None, :, None], other=0)
     new_b = tl.load(inputs[:, None] + H * P + group * N + n, mask=new[:, None] & (n < N), other=0)
-    c = tl.load(xbc + (row + i) * row_width + H * P + (G + group) * N + n, mask=n < N, other=0).to(tl.float32)
-    raw = tl.load(dt + (row + k[None, :]) * dt_stride + head, mask=new[None, :] & is_head, other=0).to(tl.float32)
+    c_at = xbc + (row + i) * row_width + H * P + (G + group) * N + n
+    c = tl.load(c_at, mask=n < N, other=0)
+    raw = tl.load(dt + (row + k[None, :]) * dt_stride + head, mask=new[None, :], other=0).to(tl.float32)
     new_delta = tl.where(new[None, :], step_size(raw + bias, low, high), 0)
-    old_j, new_j = tl.where(old, j, LENGTH)[None, :], tl.where(new, first + k, LENGTH)[None, :]
-    old_sums = tl.cumsum(old_delta, 1) * rate
-    new_sums = _entry(old_sums, old_j, first - 1) + tl.cumsum(new_delta, 1) * rate
+    new_shares, new_decay = _shares(new_delta, rate)
+    old_weights = old_shares * tl.where(j < count, 0, _overlaps(old_b, c_at, n < N))[None, :]
+    new_weights = new_shares * tl.where(first + k < count, 0, _overlaps(new_b, c_at, n < N))[None, :]
+    new_weights += tl.where(k[None, :] == i, skip, 0)
+    y = tl.sum(old_weights[:, :, None] * old_x, 1) * new_decay + tl.sum(new_weights[:, :, None] * new_x, 1)
 
-    count = (cached + 1) // FOLD * FOLD - folded  # the entries to fold, which y then gets from the checkpoint
-    upto = _entry(new_sums, new_j, first + i)
-    last = _entry(old_sums, old_j, count - 1) + _entry(new_sums, new_j, count - 1)
-    old_weights = tl.where(old_j < count, 0, _shares(upto, old_sums, old_delta) * tl.sum(old_b * c, 1)[None, :])
-    new_weights = tl.where(new_j < count, 0, _shares(upto, new_sums, new_delta) * tl.sum(new_b * c, 1)[None, :])
-    new_weights += tl.where(new_j == first + i, skip, 0)
-    y = tl.sum(old_weights[:, :, None] * old_x, 1) + tl.sum(new_weights[:, :, None] * new_x, 1)
-
-    ring, own = (cached + k) % LENGTH, k == i
-    tl.store(tail_x[:, None] + ring[None, :, None] * (H * P), new_x, mask=own[None, :, None] & is_channel[:, None])
+    ring, own = (cached + k) & (LENGTH - 1), k == i
+    tl.store(tail_x[:, None] + ring[None, :, None] * (H * P), new_x, mask=own[None, :, None])
     tl.store(tail_b + ring[:, None] * (G * N), new_b, mask=own[:, None] & (n < N) & (block == 0))
-    tl.store(tail_delta + ring[None, :] * H, new_delta, mask=own[None, :] & is_head)
+    tl.store(tail_delta + ring[None, :] * H, new_delta, mask=own[None, :] & leads)
     partial += (s * WIDTH + i) * (H * P + G * N)
     factors += s * (WIDTH + 1 + FOLD) * H + head
-    tl.store(partial + channel, y, mask=is_channel)
+    tl.store(partial + channel, y)
     tl.store(partial + H * P + group * N + n, c, mask=(n < N) & (block == 0))
-    tl.store(factors + i * H, tl.exp(tl.minimum(upto - last, 0)), mask=is_head)
-    if (count > 0) & (i == 0):
-        tl.store(factors + WIDTH * H, tl.exp(last), mask=is_head)
-        tl.store(factors + (WIDTH + 1 + old_j) * H, _shares(last, old_sums, old_delta), mask=is_head & (old_j < count))
-        tl.store(factors + (WIDTH + 1 + new_j) * H, _shares(last, new_sums, new_delta), mask=is_head & (new_j < count))
+    decay = old_decay * new_decay
+    if count > 0:
+        old_folds, new_folds = (old & (j < count))[None, :], (first + k < count)[None, :]
+        rest = tl.sum(tl.where(old_folds, 0, old_delta), 1) + tl.sum(tl.where(new_folds, 0, new_delta), 1)
+        decay = tl.exp2(rest[:, None] * rate)
+        if i == 0:
+            old_shares, old_decay = _shares(tl.where(old_folds, old_delta, 0), rate)
+            new_shares, new_decay = _shares(tl.where(new_folds, new_delta, 0), rate)
+            tl.store(factors + WIDTH * H, old_decay * new_decay, mask=leads)
+            tl.store(factors + (WIDTH + 1 + j[None, :]) * H, old_shares * new_decay, mask=leads & old_folds)
+            tl.store(factors + (WIDTH + 1 + first + k[None, :]) * H, new_shares, mask=leads & new_folds)
+    tl.store(factors + i * H, decay, mask=leads)
 
 
 @triton.jit
@@ -235,28 +250,29 @@ def ssm_decode(
         ssm_decode_twin(space, xbc, dt, states, tails, out, batch)
         return
     table, width, length = batch.decodes.table, batch.decode_width, tails.x.shape[1]
-    members, block_p = space.heads // space.groups, power_of_2(space.head_size)
+    size, block_n = space.heads // space.groups * space.head_size, power_of_2(space.state_size)
     partial = space.A.new_empty(len(table), width, out.shape[1] + space.groups * space.state_size)
     factors = space.A.new_empty(len(table), width + 1 + FOLD, space.heads)
     sizes = {**space.sizes, "WIDTH": width, "LENGTH": length, "FOLD": FOLD}
     shape, bucket = (*space.sizes.values(), xbc.itemsize, states.itemsize, width), power_of_2(len(table))
 
     def tail(config: TailConfig) -> None:
+        strip, threads = math.gcd(config.strip, space.head_size), 32 * config.warps
         launch(
-            _tail, (space.groups * cdiv(members, config.heads), width, len(table)),
+            _tail, (space.groups * cdiv(size, strip * threads), width, len(table)),
             xbc, dt, space.A, space.D, space.dt_bias, *tails, partial, factors, table,
             dt.stride(0), tails.x.stride(0), tails.delta.stride(0), *space.limits, **sizes, BLOCK_W=power_of_2(width),
-            BLOCK_H=config.heads, BLOCK_P=block_p, BLOCK_N=power_of_2(space.state_size), num_warps=1,
+            THREADS=threads, STRIP=strip, BLOCK_N=block_n, num_warps=config.warps,
         )  # fmt: skip
 
     def checkpoint(config: DecodeConfig) -> None:
         launch(
-            _checkpoint, (space.groups * cdiv(members * space.head_size, config.channels), len(table)),
+            _checkpoint, (space.groups * cdiv(size, config.channels), len(table)),
             states, tails.x, tails.b, partial, factors, out, table, states.stride(0), tails.x.stride(0),
-            **sizes, BLOCK=config.channels, PIECE=PIECE, num_warps=config.warps,
+            **sizes, BLOCK=config.channels, PIECE=min(config.piece, max(block_n, 16)), num_warps=config.warps,
             maxnreg=config.registers if space.state_size <= 128 else 255,
         )  # fmt: skip
 
-    fitting = [config for config in TAIL_CANDIDATES if config.heads <= max(8192 // (length * block_p), 1)]  # registers
+    fitting = [config for config in TAIL_CANDIDATES if config.strip * length <= 128]  # registers
     tuner.run("ssm_tail", shape, bucket, fitting, tail)
     tuner.run("ssm_checkpoint", shape, bucket, CANDIDATES, checkpoint)

@@ -14,7 +14,7 @@ from torch import Tensor
 from plait.layers.forward_batch import ForwardBatch
 from plait.layers.kernels.launch import cdiv, chain, dot, launch, power_of_2, tl, triton, uses_triton
 from plait.layers.kernels.records import CACHED, RECORD, ROW, SOURCE, STOPS, TOKENS, find_tile, read_stop
-from plait.layers.kernels.ssm import StateSpace, step_size
+from plait.layers.kernels.ssm import LOG2_E, StateSpace, step_size
 from plait.layers.tuner import Tuner
 from plait.sizes import PAGE
 
@@ -64,7 +64,7 @@ def _decays(
     delta = tl.where(live, step_size(raw + bias, low, high), 0)
     target = decays + (tile.to(tl.int64) * H + head) * 2 * CHUNK + t
     tl.store(target, delta, mask=head < H)
-    tl.store(target + CHUNK, tl.cumsum(delta, 1) * (rate * 1.4426950408889634), mask=head < H)
+    tl.store(target + CHUNK, tl.cumsum(delta, 1) * (rate * LOG2_E), mask=head < H)
 
 
 @triton.jit
@@ -111,11 +111,12 @@ def _scan(
             weights *= tl.exp2(tl.minimum(sums[:, None] - sums[None, :], 0)) * delta[None, :]
             weights = tl.where(t[:, None] >= t[None, :], weights, 0).to(x.dtype)
             y = dot(c, state.to(c.dtype), tl.zeros([CHUNK, BLOCK_P], tl.float32))
-            y = dot(weights, x, y * tl.exp2(sums)[:, None]) + skip * x
-            target = out + (row + first).to(tl.int64) * (H * P) + t[:, None] * (H * P) + head * P + p[None, :]
-            tl.store(target, y, mask=live & (p[None, :] < P))
+            y = (dot(weights, x, y * tl.exp2(sums)[:, None]) + skip * x).to(x.dtype)
             weighted = x * (tl.exp2(tl.minimum(last - sums, 0)) * delta)[:, None]
             state = dot(tl.trans(b), weighted.to(x.dtype), state * tl.exp2(last))
+            # Stored last, since the fence before a product waits for earlier stores.
+            target = out + (row + first).to(tl.int64) * (H * P) + t[:, None] * (H * P) + head * P + p[None, :]
+            tl.store(target, y, mask=live & (p[None, :] < P))
         tl.store(states + slot * slot_stride + cells, state, mask=in_state)
 
 
@@ -130,8 +131,8 @@ def ssm_scan(
     tiles = batch.rows // PAGE + 2 * len(table)
     decays = dt.new_empty(tiles, heads, 2, PAGE, dtype=torch.float32)
     launch(
-        _decays, (tiles, cdiv(heads, 16)), dt, space.A, space.dt_bias, decays, table, len(table), dt.stride(0),
-        *space.limits, H=heads, CHUNK=PAGE, BLOCK_H=16,
+        _decays, (tiles, cdiv(heads, 4)), dt, space.A, space.dt_bias, decays, table, len(table), dt.stride(0),
+        *space.limits, H=heads, CHUNK=PAGE, BLOCK_H=4,
     )  # fmt: skip
 
     def attempt(config: ScanConfig) -> None:

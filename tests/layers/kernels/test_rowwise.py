@@ -62,10 +62,10 @@ def test_activations(device, dtype, width, gated):
 
 
 @pytest.mark.parametrize(("relu2", "parts"), [(True, 1), (False, 3)])
-@pytest.mark.parametrize(("rows", "m"), [(1, 1), (19, 16)])
-def test_matmul_with_ragged_edges(device, rows, m, relu2, parts):
-    x, weight, bias = (torch.randn(shape, device=device) for shape in ((rows, 100), (40, 100), (40,)))
-    tiles = matmul.Tiles(m, 32, 32, parts=parts)
+@pytest.mark.parametrize(("rows", "m", "copy_engine"), [(1, 1, 0), (19, 16, 0), (19, 16, 1), (19, 0, 0)])
+def test_matmul_with_ragged_edges(device, rows, m, copy_engine, relu2, parts):
+    x, weight, bias = (torch.randn(shape, device=device) for shape in ((rows, 108), (40, 108), (40,)))
+    tiles = matmul.Tiles(m, 32, 32, parts=parts, copy_engine=copy_engine)
     actual = matmul.multiply(tiles, x, weight, bias, relu2, torch.float32, None).sum(0)
     assert relative_error(actual, matmul.matmul_twin(x.double(), weight.double(), bias.double(), relu2=relu2)) < 1e-5
 
@@ -76,12 +76,13 @@ def test_matmul_with_ragged_edges(device, rows, m, relu2, parts):
 )
 def test_every_matmul_candidate_at_real_shapes(device, outputs, inputs, relu2):
     weight = torch.randn(outputs, inputs, dtype=torch.bfloat16, device=device) * inputs**-0.5
+    bias = torch.randn(outputs, dtype=torch.bfloat16, device=device)
     for rows in (1, 7, 24, 50, 128, 200, 500, 1000, 2100):
         x = torch.randn(rows, inputs, dtype=torch.bfloat16, device=device)
-        expected = matmul.matmul_twin(x.double(), weight.double(), None, relu2=relu2)
+        expected = matmul.matmul_twin(x.double(), weight.double(), bias.double(), relu2=relu2)
         bucket = 1 if rows == 1 else max(1 << (rows - 1).bit_length(), 16)
         for tiles in matmul.candidates(bucket, outputs, inputs, 2, outputs < inputs, relu2, False) * 3:
-            actual = matmul.multiply(tiles, x, weight, None, relu2, torch.bfloat16, None)
+            actual = matmul.multiply(tiles, x, weight, bias, relu2, torch.bfloat16, None)
             assert relative_error(actual.double().sum(0), expected) < 6e-3, (rows, tiles)
 
 
