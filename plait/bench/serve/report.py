@@ -139,8 +139,10 @@ def _draw(axes: Axes, runs: Sequence[Results], value: Callable[[Point], float | 
     for run, colour in zip(runs, COLOURS, strict=False):
         ordered = sorted(run.points, key=lambda point: (point.load.concurrency or 0, point.load.rate or 0))
         dots = [(point.output_throughput, y, point.load) for point in ordered if (y := value(point)) is not None]
-        style, size, alpha = ("--o", 3, 0.6) if dashed else ("-o", 5, 1)
-        axes.plot([x for x, _, _ in dots], [y for _, y, _ in dots], style, color=colour, markersize=size, alpha=alpha)
+        xs, ys = [x for x, _, _ in dots], [y for _, y, _ in dots]
+        style, size, alpha = ("--", 3, 0.6) if dashed else ("-", 5, 1)
+        axes.plot(xs, ys, style, color=colour, alpha=alpha)
+        axes.plot(xs, ys, "o", color=colour, markersize=size, alpha=alpha, zorder=4)  # above the labels
         for x, y, load in () if dashed else dots:
             mark = f"{load.rate:g}/s" if load.rate else str(load.concurrency)
             label = axes.annotate(mark, (x, y), (5, -11), textcoords="offset points", color=colour, fontsize=9)
