@@ -14,7 +14,7 @@ from plait.server.service import ServerOptions, Service
 
 
 def create_app(model: str | os.PathLike[str], **options: Any) -> FastAPI:
-    """The app that `plait serve` runs. `options` are that command's flags, with underscores, except host and port.
+    """The app that `plait serve` runs. `options` are its flags, with underscores, but host, port and shutdown_timeout.
 
     The engine starts and stops with the app's lifespan. An app mounted in another gets no lifespan of its own, so
     enter `app.router.lifespan_context(app)` in the outer one's.
