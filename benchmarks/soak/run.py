@@ -65,12 +65,13 @@ class Soak:
         settings = self._settings
         await self._prepare()
         self._client = Client(self._server, self._verdict)  # its counts are of the load only
-        self._before = self._metrics = await self._idle()
+        await self._idle()
+        self._before = self._metrics
         self._started = time.monotonic()
         while self._sent.total() < settings.requests and self._in_time():
             first = self._sent.total()
             await self._concurrently(self._send, range(first, min(first + settings.round, settings.requests)))
-            self._metrics = await self._idle()
+            await self._idle()
             sizes = self._server.resident_mib()
             if device := self._metrics["device_memory_bytes"]:
                 sizes["GPU"] = device / 2**20
@@ -208,15 +209,17 @@ class Soak:
             for _ in range(self._settings.concurrency):
                 group.create_task(work())
 
-    async def _idle(self) -> dict[str, float]:
-        """The metrics, once the pool's accounts balance."""
+    async def _idle(self) -> None:
+        """Reads the metrics until the pool's accounts balance."""
         deadline = time.monotonic() + IDLE_SECONDS
-        while off := imbalance(metrics := await self._server.metrics(), self._blocks):
+        while True:
+            self._metrics = await self._server.metrics()
+            if not (off := imbalance(self._metrics, self._blocks)):
+                return
             if time.monotonic() > deadline:
                 self._verdict.fail("accounts", f"{IDLE_SECONDS} s after the last request: {off}")
                 raise SoakError("the server did not become idle")
             await asyncio.sleep(0.02)
-        return metrics
 
     def _in_time(self) -> bool:
         return time.monotonic() - self._started < self._settings.seconds

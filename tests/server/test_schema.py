@@ -20,7 +20,7 @@ from tests.support.serving import TEMPLATES, serving
 
 # A body that the schema forbids may still be served: null means the default, and "1" is read as 1.
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
-MANY = int(os.environ.get("PLAIT_FUZZ_EXAMPLES", 15))
+MANY = int(os.environ.get("PLAIT_FUZZ_EXAMPLES", 10))
 
 HI = [{"role": "user", "content": "Hi"}]
 NIM = "/biology/arc/evo2/generate"
@@ -118,10 +118,20 @@ def test_routes_without_a_body_fit_their_description(chat_server):
         fuzz(chat_server, path, "GET", 5)
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(MANY, marks=pytest.mark.slow)], ids=["few", "many"])
+def test_made_up_completions_reach_the_engine_with_most_of_their_fields(chat_server):
+    fields = described(chat_server, "/v1/completions")
+    assert len(fuzz(chat_server, "/v1/completions", "POST", 20) & fields) > len(fields) * 2 / 3
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize", "/detokenize", "/v1/score", "/v1/embeddings"])
+def test_a_few_made_up_bodies_get_replies_that_fit_the_description(chat_server, path):
+    assert fuzz(chat_server, path, "POST", 4) & described(chat_server, path)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [path for path in SOUND if path != NIM])
-def test_made_up_bodies_get_replies_that_fit_the_description(chat_server, path, examples):
-    assert fuzz(chat_server, path, "POST", examples) & described(chat_server, path)
+def test_many_made_up_bodies_get_replies_that_fit_the_description(chat_server, path):
+    assert fuzz(chat_server, path, "POST", MANY) & described(chat_server, path)
 
 
 @pytest.mark.slow

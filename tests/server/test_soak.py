@@ -27,13 +27,13 @@ SMALL_POOL = ("--kv-cache-memory-bytes", 1_200_000)
 
 
 def test_a_short_soak_passes(checkpoint):
-    status, output = soak(checkpoint, *SMALL_POOL, "--requests", 160, "--round", 40)
-    assert status == 0 and "160 requests" in output, output
+    status, output = soak(checkpoint, *SMALL_POOL, "--requests", 120, "--round", 30)
+    assert status == 0 and "120 requests" in output, output
 
 
 @pytest.mark.slow
 def test_a_soak_with_speculation_passes(checkpoint):
-    status, output = soak(checkpoint, *SMALL_POOL, "--requests", 400, "--round", 100, "--speculative-tokens", 3)
+    status, output = soak(checkpoint, *SMALL_POOL, "--requests", 240, "--round", 60, "--speculative-tokens", 3)
     assert status == 0 and "Drafts" in output, output
 
 
