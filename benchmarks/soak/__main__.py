@@ -25,6 +25,7 @@ import asyncio
 import math
 import signal
 import sys
+from typing import Any
 
 from benchmarks.soak.run import Settings, Soak
 from benchmarks.soak.server import SoakError, serving
@@ -69,7 +70,7 @@ def parse(arguments: list[str]) -> tuple[str, list[str], Settings]:
     given, _ = engine.parse_known_args(flags)
     if args.compare and not (given.deterministic or given.dtype == "float32"):
         parser.error("answers can be compared only with --dtype float32 or --deterministic; else give --no-compare")
-    own = vars(args) | {
+    own: dict[str, Any] = vars(args) | {
         "requests": args.requests or (sys.maxsize if args.seconds else 10_000),
         "seconds": args.seconds or math.inf,
         "deterministic": given.deterministic,

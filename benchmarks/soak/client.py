@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 from random import Random
+from typing import Any
 
 import aiohttp
 
@@ -23,7 +24,7 @@ class Client:
         self.statuses: Counter[int] = Counter()
         self.grammars_met = 0
 
-    async def ask(self, case: Case, **fields: object) -> list[Answer] | None:
+    async def ask(self, case: Case, **fields: Any) -> list[Answer] | None:
         """The answers, or None if there are none to compare. Every cause but a full queue is a failure."""
         body = case.body | fields
         status, text = await self._post(case.path, json.dumps(body).encode())

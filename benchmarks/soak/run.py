@@ -7,6 +7,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 from benchmarks.soak.answers import CHAT, COMPLETIONS, Answer
@@ -129,8 +130,8 @@ class Soak:
         self._traffic = traffic = Traffic(settings.seed, words, settings.output_tokens, grammars=settings.grammars)
 
         paths = [*ROUTES, *[None] * settings.cases][: settings.cases]  # every route has a case
-        makers: list[Callable[[Random], Case]] = [lambda rng: traffic.grower(rng, greedy=True)] * GROWERS
-        makers += [lambda rng, path=path: traffic.case(rng, greedy=True, path=path) for path in paths]  # type: ignore[misc]
+        makers: list[Callable[[Random], Case]] = [partial(traffic.grower, greedy=True)] * GROWERS
+        makers += [partial(traffic.case, greedy=True, path=path) for path in paths]
         cases: dict[int, Case] = {}
         redrawn: list[float] = []
 

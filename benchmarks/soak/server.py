@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import aiohttp
 import psutil
@@ -76,7 +77,8 @@ async def serving(model: str, flags: Sequence[str]) -> AsyncIterator[Server]:
 
     following = asyncio.create_task(follow())
     try:
-        await asyncio.wait([port, following], timeout=START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [port, following]
+        await asyncio.wait(either, timeout=START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if not port.done():
             raise SoakError("the server did not start")
         server = Server(process, port.result(), log)

@@ -125,10 +125,9 @@ class Traffic:
     def _grammar(rng: Random) -> tuple[Json, str]:
         """Nearly every regex is new, so a cache of grammars with no bound would show as growth."""
         regex = f"[a-z]{{1,6}}-{rng.randrange(10**6)}-[0-9]{{2}}"
-        return rng.choice(
-            [
-                ({"regex": regex}, regex),
-                ({"choice": ["yes", "no", "größe"]}, "yes|no|größe"),
-                ({"json": _SCHEMA}, r'\s*\{\s*"ok"\s*:\s*(true|false)\s*,\s*"unit"\s*:\s*"[cf]"\s*\}\s*'),
-            ]
-        )
+        grammars: list[tuple[Json, str]] = [
+            ({"regex": regex}, regex),
+            ({"choice": ["yes", "no", "größe"]}, "yes|no|größe"),
+            ({"json": _SCHEMA}, r'\s*\{\s*"ok"\s*:\s*(true|false)\s*,\s*"unit"\s*:\s*"[cf]"\s*\}\s*'),
+        ]
+        return rng.choice(grammars)

@@ -38,8 +38,8 @@ SOUND = {
 }
 
 
-def fuzzed(folder):
-    with serving(folder, "--served-model-name", "m", "--device", "cpu", "--max-model-len", 1024) as server:
+def fuzzed(folder, context):
+    with serving(folder, "--served-model-name", "m", "--device", "cpu", "--max-model-len", context) as server:
         server.schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
         yield server
         server.wait_until_idle()
@@ -52,12 +52,12 @@ def chat_server(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("fuzzed"))
     (folder / "chat_template.jinja").write_text(TEMPLATES["xml"])
     (folder / "generation_config.json").write_text(json.dumps({"max_new_tokens": 2}))
-    yield from fuzzed(folder)
+    yield from fuzzed(folder, 1024)
 
 
 @pytest.fixture(scope="module")
 def evo2_server(tmp_path_factory):
-    yield from fuzzed(write_evo2(tmp_path_factory.mktemp("fuzzed")))
+    yield from fuzzed(write_evo2(tmp_path_factory.mktemp("fuzzed")), 128)
 
 
 def fuzz(server, path, method, examples):
