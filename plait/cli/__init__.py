@@ -11,8 +11,8 @@ from typer import Option
 from plait.cli.benchmarks import bench
 from plait.cli.engine_flags import ENGINE_HELP, with_engine_flags
 from plait.errors import PlaitError
+from plait.logs import log_to_stderr
 from plait.options import EngineOptions
-from plait.scheduler.process import log_to_stderr
 from plait.server import limits
 
 app = typer.Typer(

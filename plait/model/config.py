@@ -1,29 +1,11 @@
-"""Reads a checkpoint's JSON files, and checks each value as it is asked for."""
+"""A model's config, whose values are checked as they are asked for."""
 
 import json
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from plait.errors import PlaitError
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file. Infinity may be bare, or wrapped as transformers writes it."""
-    try:
-        found = json.loads(path.read_bytes(), object_hook=_unwrap_float)
-    except OSError as error:
-        raise PlaitError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise PlaitError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(found, dict):
-        raise PlaitError(f"{path} must hold a JSON object")
-    return found
-
-
-def _unwrap_float(value: dict[str, Any]) -> Any:
-    return float(str(value["__float__"])) if value.keys() == {"__float__"} else value
 
 
 def _is_number(value: Any) -> bool:
@@ -31,7 +13,7 @@ def _is_number(value: Any) -> bool:
 
 
 class Config:
-    """A model's config. Each getter takes a key's spellings, in order of preference; null counts as absent."""
+    """Each getter takes a key's spellings, in order of preference; null counts as absent."""
 
     def __init__(self, values: dict[str, Any], prefix: str = "") -> None:
         self.values = values

@@ -1,7 +1,6 @@
-"""What an Evo 2 checkpoint comes with, or leaves unsaid: its YAML config, the published shapes and the tokenizer."""
+"""What an Evo 2 checkpoint comes with, or leaves unsaid: its YAML config, its parts and the published shapes."""
 
 import itertools
-import json
 import re
 from pathlib import Path
 from types import MappingProxyType
@@ -120,15 +119,6 @@ def download_parts(repo: str, revision: str | None) -> list[Path]:
     if revision is None and joined.is_file():
         return [joined]
     return checkpoint_parts(hub.download(repo, revision, [joined.name, f"{joined.name}.part*"], progress=True))
-
-
-def byte_tokenizer() -> str:
-    """A tokenizer.json in which a token is a byte of UTF-8, and its id that byte's value."""
-    shown, hidden = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}, itertools.count(0x100)
-    vocabulary = {chr(byte if byte in shown else next(hidden)): byte for byte in range(256)}
-    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    model = {"type": "BPE", "vocab": vocabulary, "merges": []}
-    return json.dumps({"added_tokens": [], "pre_tokenizer": level, "decoder": level, "model": model})
 
 
 def _checkpoint_names(folder: Path) -> list[str]:

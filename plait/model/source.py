@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from plait.errors import PlaitError
+from plait.files import read_json
 from plait.model import evo2_files, hub
-from plait.model.config import Config, read_json
+from plait.model.config import Config
 from plait.model.quantisation import Quantisation
 from plait.model.registry import find_family
 from plait.model.weights import list_weights

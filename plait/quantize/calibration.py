@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from plait.errors import PlaitError
+from plait.files import read_text
 from plait.quantize.masks import real_tokens
 from plait.server.template import ChatTemplate
-from plait.server.tokenizer import Tokenizer, read_text
+from plait.server.tokenizer import Tokenizer
 
 _FIELDS = ("input_ids", "messages", "text")  # in order of preference
 _TUNED_PER_HELD_OUT = 7
@@ -86,9 +87,7 @@ class _Reader:
         if not isinstance(messages, list) or not all(isinstance(m, dict) and "role" in m for m in messages):
             raise PlaitError("messages must be a list of objects, each with a role")
         if self._template is None:
-            source = self.tokenizer.chat_template
-            if isinstance(source, list):
-                source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+            source = self.tokenizer.chat_templates.get("default")
             if source is None:
                 raise PlaitError("the model has no chat template to render messages with: give text or input_ids")
             self._template = ChatTemplate(source, self.tokenizer.named_tokens)

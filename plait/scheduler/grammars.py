@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from plait.errors import RequestError
-from plait.model.evo2_files import byte_tokenizer
+from plait.model.byte_level import byte_tokenizer
 from plait.model.source import ModelSource
 from plait.scheduler.guide import Vocabulary
 

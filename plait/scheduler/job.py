@@ -12,14 +12,11 @@ from plait.layers.kernels.adjust import LARGEST
 from plait.layers.kernels.sample_rows import PLACE, ROW, SETTINGS
 from plait.layers.sampler import SampleBatch
 from plait.scheduler.guide import Guide
-from plait.scheduler.messages import NewRequest
+from plait.scheduler.messages import GREEDY_BELOW, NewRequest
 from plait.scheduler.policy import Work
 from plait.scheduler.readout import Pooler
 from plait.scheduler.request import Request
 from plait.scheduler.transfer import upload
-
-GREEDY_BELOW = 1e-5
-"""A lower temperature is taken as zero."""
 
 _HOTTEST = 1e6  # already uniform; keeps the noise finite
 _EDIT = struct.Struct("ifi")

@@ -6,6 +6,9 @@ from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "error"]
 
+GREEDY_BELOW = 1e-5
+"""A lower temperature is taken as zero."""
+
 
 class Sampling(Struct, frozen=True):
     """How one request's tokens are chosen, in token ids alone."""

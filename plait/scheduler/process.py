@@ -21,6 +21,7 @@ import msgspec
 import zmq
 
 from plait.errors import PlaitError
+from plait.logs import log_to_stderr
 from plait.options import EngineOptions
 from plait.scheduler.messages import Abort, Failed, NewRequest
 from plait.scheduler.placement import Placement
@@ -56,13 +57,6 @@ def identity(rank: int, socket: str = "main") -> bytes:
 def expect_heartbeats(socket: zmq.Socket[bytes]) -> None:
     """Makes a peer that is stopped, or whose machine has gone, look like one that has closed its connection."""
     socket.heartbeat_ivl, socket.heartbeat_timeout = 1000, SILENCE_SECONDS * 1000
-
-
-def log_to_stderr(rank: int | None = None, level: int = logging.INFO) -> None:
-    """Show plait's log. Only for a process that plait itself starts: a host application sets up its own."""
-    origin = "" if rank is None else f"[rank {rank}] "
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s {origin}%(message)s", datefmt="%H:%M:%S", force=True)
-    log.setLevel(level)
 
 
 def loop(engine: Engine, replica: int, socket: zmq.Socket[bytes], progress: Progress) -> NoReturn:

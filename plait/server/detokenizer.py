@@ -8,18 +8,6 @@ from tokenizers.decoders import DecodeStream
 from plait.server.tokenizer import Tokenizer
 
 
-def undecided_from(text: str, markers: Sequence[str]) -> int:
-    """Where the longest end of `text` that could still grow into one of `markers` starts."""
-    earliest = len(text)
-    for marker in markers:
-        start = text.find(marker[0], max(0, len(text) - len(marker) + 1), earliest)
-        while start >= 0 and not marker.startswith(text[start:]):
-            start = text.find(marker[0], start + 1, earliest)
-        if start >= 0:
-            earliest = start
-    return earliest
-
-
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, context: list[int], hidden: frozenset[int]) -> None:
         """`context` is the end of the text being continued, which decides whether a first word keeps its space."""

@@ -16,7 +16,7 @@ from tokenizers import Encoding
 from plait.errors import PlaitError, RequestError
 from plait.model.source import ModelSource
 from plait.options import EngineOptions
-from plait.scheduler.messages import Embeds, NewRequest, Ready, Reasoning, Sampling
+from plait.scheduler.messages import GREEDY_BELOW, Embeds, NewRequest, Ready, Reasoning, Sampling
 from plait.server import limits
 from plait.server.chat import RenderedChat, render_chat
 from plait.server.choice import Choice
@@ -32,7 +32,6 @@ from plait.server.template import ChatTemplate, read_template
 from plait.server.tokenizer import Tokenizer
 
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-_GREEDY_BELOW = 1e-5
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps the choices of neighbouring seeds apart
 
 
@@ -58,12 +57,9 @@ class Frontend:
             self.tokenizer = Tokenizer.generate(source.vocab_size)
         else:
             raise PlaitError(f"{options.model} has no tokenizer.json")
-        given = read_template(chat_template) if chat_template else self.tokenizer.chat_template
-        sources = (
-            {entry["name"]: entry["template"] for entry in given} if isinstance(given, list) else {"default": given}
-        )
+        sources = {"default": read_template(chat_template)} if chat_template else self.tokenizer.chat_templates
         named_tokens = self.tokenizer.named_tokens
-        self.templates = {name: ChatTemplate(text, named_tokens) for name, text in sources.items() if text}
+        self.templates = {name: ChatTemplate(text, named_tokens) for name, text in sources.items()}
         self.grammars = Grammars(self.tokenizer)
         self.vocab_size, self.hidden_size = source.vocab_size, source.hidden_size
         self.max_model_len = source.max_position_embeddings  # until the engine has said what fits
@@ -210,7 +206,7 @@ class Frontend:
             name: next(v for v in (getattr(params, name), getattr(self._defaults, name), neutral) if v is not None)
             for name, neutral in _NEUTRAL.items()
         }
-        if knobs["temperature"] < _GREEDY_BELOW or knobs["top_p"] < _GREEDY_BELOW:
+        if knobs["temperature"] < GREEDY_BELOW or knobs["top_p"] < GREEDY_BELOW:
             knobs.update(temperature=0.0, top_p=1.0, top_k=0, min_p=0.0)
         if not 0 < knobs["top_k"] < self.vocab_size:
             knobs["top_k"] = 0

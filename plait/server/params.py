@@ -2,12 +2,34 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from plait.server import limits
 from plait.server.schema import Schema, explain
 
+
+def _one_message(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(given)
+    except ValueError:
+        raise ValueError("should be a string, a list of token ids, or a list of either") from None
+
+
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+Prompts = Annotated[
+    str | TokenIds | Texts | Annotated[list[TokenIds], Field(fail_fast=True)], WrapValidator(_one_message)
+]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 StopString = Annotated[str, Field(max_length=limits.STOP_LENGTH)]

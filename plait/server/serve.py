@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 import time
-import traceback
 from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
@@ -17,6 +16,7 @@ from typing import NoReturn
 import uvicorn
 
 from plait.errors import PlaitError
+from plait.logs import hide_exception_text
 from plait.options import EngineOptions
 from plait.scheduler import process
 from plait.scheduler.placement import Placement
@@ -104,15 +104,7 @@ def _set_up_process() -> None:
     with suppress(ValueError, OSError):  # each queued request has a connection, and the usual limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     for handler in logging.getLogger().handlers:
-        handler.addFilter(_hide_exception_text)
-
-
-def _hide_exception_text(record: logging.LogRecord) -> bool:
-    """An exception's message may quote a request, so the log has only its type and where it was raised."""
-    if record.exc_info and record.exc_info[0]:
-        kind, _, frames = record.exc_info
-        record.exc_text = "".join(["Traceback (most recent call last):\n", *traceback.format_tb(frames), kind.__name__])
-    return True
+        handler.addFilter(hide_exception_text)
 
 
 def _bind(host: str, port: int) -> socket.socket:

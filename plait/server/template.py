@@ -13,8 +13,8 @@ import jinja2.sandbox
 import jinja2.utils
 
 from plait.errors import PlaitError
+from plait.files import read_text
 from plait.server.schema import invalid
-from plait.server.tokenizer import read_text
 
 Message = dict[str, Any]
 

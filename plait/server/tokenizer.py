@@ -1,7 +1,6 @@
 """A model's tokenizer.json, with the names and the chat template that lie beside it."""
 
 import itertools
-import json
 import re
 import string
 from collections.abc import Iterator, Sequence
@@ -12,14 +11,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from plait.errors import PlaitError
-from plait.model.config import read_json
-from plait.model.evo2_files import byte_tokenizer
+from plait.files import read_json, read_text
+from plait.model.byte_level import BYTE_OF, byte_tokenizer
 
-# Byte-level vocabularies write the printable bytes as themselves, and the others as U+0100 onwards.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 _SLICE = 2**16  # characters
 _CUT_TOKENS = 64  # allowed for a word that a slice cuts in two
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -29,24 +23,15 @@ _PLAIN_TEMPLATE = (
 )
 
 
-def read_text(path: Path) -> str:
-    """A text file however it was saved: UTF-8 with or without a BOM, or UTF-16."""
-    try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise PlaitError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise PlaitError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8") from None
-
-
 class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any], *, generated: bool = False) -> None:
         backend.no_truncation()
         backend.no_padding()
         self.backend = backend
         self.generated = generated
-        self.chat_template: str | list[dict[str, str]] | None = config.get("chat_template")
+        given = config.get("chat_template")
+        listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+        self.chat_templates: dict[str, str] = {each["name"]: each["template"] for each in listed if each["template"]}
         named = {name: config[name] for name in _NAMED_TOKENS if config.get(name)}
         self.named_tokens = {name: t["content"] if isinstance(t, dict) else t for name, t in named.items()}
         added = backend.get_added_tokens_decoder()
@@ -83,9 +68,7 @@ class Tokenizer:
                 for letters in map("".join, itertools.product(string.ascii_lowercase, repeat=length)):
                     yield from ("Ġ" + letters, letters) if length > 1 else ("Ġ" + letters,)
 
-        tokens = list(
-            itertools.islice(itertools.chain(sorted(_BYTE_OF, key=_BYTE_OF.__getitem__), words()), vocab_size)
-        )
+        tokens = list(itertools.islice(itertools.chain(sorted(BYTE_OF, key=BYTE_OF.__getitem__), words()), vocab_size))
         vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
         backend = tokenizers.Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in tokens[256:]]))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -112,8 +95,8 @@ class Tokenizer:
         token = self.backend.id_to_token(token_id) or ""  # embeddings are often padded past the vocabulary
         if token in self.added_ids:
             return token.encode()
-        if self._byte_level and all(character in _BYTE_OF for character in token):
-            return bytes(_BYTE_OF[character] for character in token)
+        if self._byte_level and all(character in BYTE_OF for character in token):
+            return bytes(BYTE_OF[character] for character in token)
         if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
             return bytes.fromhex(token[3:5])
         return token.replace("▁", " ").encode()

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from plait.errors import PlaitError
+from plait.files import read_json
 from plait.layers.loader import Runtime
-from plait.model.config import Config, read_json
+from plait.model.config import Config
 from plait.model.loaders import Survey
 from plait.model.registry import family_of
 from tests.support.checkpoints import CONFIGS

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from plait.errors import PlaitError
-from plait.server.tokenizer import read_text
+from plait.files import read_text
 
 MOST_BYTES = 1 << 30
 LENGTH_FIELDS = ("output_tokens", "max_completion_tokens", "max_tokens")  # in order of preference

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from plait.bench.serve.options import Load
 from plait.errors import PlaitError
-from plait.server.tokenizer import read_text
+from plait.files import read_text
 
 FORMAT_VERSION = 1
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, cast
 
 from msgspec import Struct
-from pydantic import AfterValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import AfterValidator, Field
 
 from plait.server import limits
 from plait.server.api.endpoint import Endpoint, ModelRequest
@@ -14,18 +14,9 @@ from plait.server.api.reply import UnstreamedReply
 from plait.server.choice import Choice, Delta
 from plait.server.embedding import Embedding, EmbedFields
 from plait.server.frontend import Frontend
-from plait.server.params import TokenIds
+from plait.server.params import Prompts
 from plait.server.schema import invalid
 from plait.server.scoring import Score, ScoreFields, Scoring
-
-_FAIL_FAST = Field(fail_fast=True)
-
-
-def _one_message(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    try:
-        return validate(given)
-    except ValueError:
-        raise ValueError("should be a string, a list of token ids, or a list of either") from None
 
 
 def _bounded(given: Any) -> Any:
@@ -40,11 +31,7 @@ def _each(given: Any) -> list[str | list[int]]:
     return cast(list[str | list[int]], [given] if isinstance(given, str) or isinstance(given[0], int) else given)
 
 
-Given = Annotated[
-    str | TokenIds | Annotated[list[str], _FAIL_FAST] | Annotated[list[TokenIds], _FAIL_FAST],
-    WrapValidator(_one_message),
-    AfterValidator(_bounded),
-]
+Given = Annotated[Prompts, AfterValidator(_bounded)]
 
 
 class ScoreRequest(ModelRequest, ScoreFields):

@@ -1,10 +1,10 @@
 """`POST /v1/completions`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, cast
+from typing import Any, cast
 
 from msgspec import Struct
-from pydantic import Field, StrictInt, ValidatorFunctionWrapHandler, field_validator
+from pydantic import Field, StrictInt, field_validator
 
 from plait.scheduler.messages import Logprob
 from plait.server import embeds, limits
@@ -13,10 +13,8 @@ from plait.server.api.openai import UNSUPPORTED, OpenAIReply, OpenAIRequest, Usa
 from plait.server.api.reply import event
 from plait.server.choice import Delta
 from plait.server.frontend import Frontend, Prompt
-from plait.server.params import Count, TokenIds, TopLogprobs
+from plait.server.params import Count, Prompts, Texts, TopLogprobs
 from plait.server.schema import invalid
-
-_FAIL_FAST = Field(fail_fast=True)
 
 
 class CompletionRequest(OpenAIRequest):
@@ -27,8 +25,8 @@ class CompletionRequest(OpenAIRequest):
         "tools": ([],),
     }
 
-    prompt: str | TokenIds | Annotated[list[str], _FAIL_FAST] | Annotated[list[TokenIds], _FAIL_FAST] | None = None
-    prompt_embeds: str | Annotated[list[str], _FAIL_FAST] | None = Field(
+    prompt: Prompts | None = None
+    prompt_embeds: str | Texts | None = Field(
         None, description="Rows [n, hidden], as the base64 of a .npy or torch.save file; or one such for each prompt."
     )
     placeholder_token_id: StrictInt | None = Field(None, description="The token of `prompt` that those rows replace.")
@@ -36,14 +34,6 @@ class CompletionRequest(OpenAIRequest):
     echo: bool = False
     logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True
-
-    @field_validator("prompt", mode="wrap")
-    @classmethod
-    def _one_message(cls, prompt: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return validate(prompt)
-        except ValueError:
-            raise ValueError("should be a string, a list of token ids, or a list of either") from None
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -70,15 +60,11 @@ class CompletionRequest(OpenAIRequest):
         given = self.prompts
         if len(given) * self.n > limits.SEQUENCES:
             raise invalid("prompt", f"{len(given)} prompts times n is over the limit of {limits.SEQUENCES} sequences")
-        grammar, special, placeholder = (
-            self.answer_grammar(frontend),
-            self.add_special_tokens,
-            self.placeholder_token_id,
-        )
+        grammar = self.answer_grammar(frontend)
         prompts, tokens = [], 0
         for prompt, file in given:
             rows = None if file is None else embeds.decode(file)
-            prompts.append(frontend.prompt(prompt, grammar, special, rows, placeholder))
+            prompts.append(frontend.prompt(prompt, grammar, self.add_special_tokens, rows, self.placeholder_token_id))
             if (tokens := tokens + len(prompts[-1].tokens)) > limits.PROMPT_TOKENS:  # without reading the rest
                 raise invalid("prompt", f"comes to over {limits.PROMPT_TOKENS} tokens; split the request")
         return prompts

@@ -4,10 +4,8 @@ A parser is a generator that reads like one for whole text: each read yields unt
 cannot depend on how the text was split, and one parser serves streamed and whole replies.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple, TypeVar
-
-from plait.server.detokenizer import undecided_from
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -95,9 +93,21 @@ class Cursor:
             if not found and self.ended:
                 sink(self.take(len(self.unread)))
                 return None
-            stop = len(self.unread) if self.ended else undecided_from(self.unread, markers)
+            stop = len(self.unread) if self.ended else _undecided_from(self.unread, markers)
             start, marker = min(found, default=(stop, None))
             sink(self.take(len(self.unread[: min(start, stop)].rstrip(margin))))
             if marker and start <= stop:
                 return marker
             yield
+
+
+def _undecided_from(text: str, markers: Sequence[str]) -> int:
+    """Where the longest end of `text` that could still grow into one of `markers` starts."""
+    earliest = len(text)
+    for marker in markers:
+        start = text.find(marker[0], max(0, len(text) - len(marker) + 1), earliest)
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1, earliest)
+        if start >= 0:
+            earliest = start
+    return earliest
