@@ -148,8 +148,6 @@ class StepBench:
 def run(options: EngineOptions, decode: str, prefill: str, context: int, as_json: bool, profile: bool) -> None:
     decodes = [count for (count,) in _parse("--decode", decode, r"([1-9]\d*)", "1,8,64")]
     prefills = _parse("--prefill", prefill, r"([1-9]\d*)x([1-9]\d*)", "1x512,4x2048")
-    if context < 1:
-        raise PlaitError(f"--context must be positive, not {context}")
     source = ModelSource.open(options)
     runtime = make_runtime(options, source)
     if profile and runtime.device.type != "cuda":

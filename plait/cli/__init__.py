@@ -60,8 +60,9 @@ def serve(
 
     if trust_remote_code or enable_auto_tool_choice or tool_call_parser or reasoning_parser:
         logging.getLogger("plait").info("Parsers are chosen from the chat template, and no remote code is run.")
-    queue = max_num_queued_reqs, max_num_queued_tokens
-    server = ServerOptions(served_model_name, api_key, chat_template, metrics_prefix, *queue)
+    server = ServerOptions(
+        served_model_name, api_key, chat_template, metrics_prefix, max_num_queued_reqs, max_num_queued_tokens
+    )
     run(options, server, host, port, shutdown_timeout)
 
 

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
@@ -131,7 +131,7 @@ def join(parts: Sequence[Matrix], dtype: torch.dtype) -> Matrix:
     kinds = {(part.format, part.group, None if part.scales is None else part.scales.dtype) for part in packed}
     if len(packed) < len(parts) or len(kinds) > 1:
         if packed:
-            logger.info("Dequantising %d matrices that share a product with ones of another format", len(packed))
+            log.info("Dequantising %d matrices that share a product with ones of another format", len(packed))
         return concatenate([part.dequantise(dtype) if isinstance(part, Packed) else part for part in parts])
     if any(part.zeros is not None for part in packed):
         packed = [_with_zeros(part) for part in packed]

@@ -2,8 +2,6 @@
 
 import math
 
-import torch
-
 from plait.layers.attention import Attention
 from plait.layers.communicator import RMSNorm
 from plait.layers.kernels.gated_norm import Gating
@@ -50,7 +48,6 @@ def mamba(config: Config, loader: Loader, name: str, eps: float, gating: Gating 
     config.multiple("mamba_expand × hidden_size, or mamba_d_ssm,", channels, "mamba_n_heads", heads)
     config.multiple("mamba_n_heads", heads, "mamba_n_groups", groups)
     config.only("mamba_d_head", "auto", channels // heads)
-    low, high = config.interval("time_step_limit", default=(0.0, math.inf))
     return Mamba2(
         loader,
         name,
@@ -63,7 +60,7 @@ def mamba(config: Config, loader: Loader, name: str, eps: float, gating: Gating 
         eps=eps,
         conv_bias=config.flag("mamba_conv_bias", default=True),
         bias=config.flag("mamba_proj_bias"),
-        dt_limit=(low, math.inf if high > torch.finfo(torch.float32).max else high),
+        dt_limit=config.interval("time_step_limit", default=(0.0, math.inf)),
         gating=gating,
     )
 

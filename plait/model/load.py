@@ -26,7 +26,7 @@ from plait.model.source import ModelSource
 from plait.model.weights import list_weights, name_weights, some
 from plait.options import EngineOptions
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _GIB = 2**30
 _SECONDS_BETWEEN_LOG_LINES = 5
@@ -68,10 +68,10 @@ def load_model(options: EngineOptions, ranks: Ranks | None = None) -> Model:
             raise PlaitError(f"the tensors of {options.model} do not match its config; {'; '.join(faults)}")
         _check_fit(survey.bytes + survey.growth, runtime, options)
         if skipped:
-            logger.info("Skipping %d tensors that serving does not use: %s", len(skipped), some(skipped, 2))
+            log.info("Skipping %d tensors that serving does not use: %s", len(skipped), some(skipped, 2))
 
     started = time.monotonic()
-    with _progress(survey.bytes, logger.isEnabledFor(logging.INFO) or options.ranks == 1) as advance:
+    with _progress(survey.bytes, log.isEnabledFor(logging.INFO) or options.ranks == 1) as advance:
         loader: Loader
         if stored is None:
             loader = DummyLoader(runtime, advance)
@@ -82,7 +82,7 @@ def load_model(options: EngineOptions, ranks: Ranks | None = None) -> Model:
         model = family.build(config, quantising(loader, stored))
     if runtime.device.type == "cuda":
         torch.cuda.empty_cache()  # layers join and stack their tensors, and the pool is sized by what is left
-    logger.info(
+    log.info(
         "Loaded %s %sparameters (%.2f GiB, %s) on %s in %.1f s",
         f"{survey.parameters:,}",
         "random " if stored is None else "",
@@ -208,7 +208,7 @@ def _progress(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
         bar.advance(task, size)
         if not console.is_terminal and time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
             logged = time.monotonic()
-            logger.info("Loading weights: %.1f of %.1f GiB", bar.tasks[0].completed / _GIB, total / _GIB)
+            log.info("Loading weights: %.1f of %.1f GiB", bar.tasks[0].completed / _GIB, total / _GIB)
 
     with bar if shown and console.is_terminal else nullcontext():
         yield advance

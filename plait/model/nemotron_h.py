@@ -59,7 +59,6 @@ def _layer_kinds(config: Config) -> list[str]:
 def _mamba(config: Config, loader: Loader, name: str, hidden: int) -> Mixer:
     heads, groups = config.size("mamba_num_heads"), config.size("mamba_n_groups", "n_groups")
     config.multiple("mamba_num_heads", heads, "n_groups", groups)
-    low, high = config.interval("mamba_dt_limit", "time_step_limit", default=(0.0, math.inf))
     return Mamba2(
         loader,
         name,
@@ -72,7 +71,7 @@ def _mamba(config: Config, loader: Loader, name: str, hidden: int) -> Mixer:
         eps=config.number("layer_norm_epsilon", default=1e-5),
         conv_bias=config.flag("mamba_conv_bias", "use_conv_bias", default=True),
         bias=config.flag("use_bias") or config.flag("mamba_proj_bias"),
-        dt_limit=(low, math.inf if high > torch.finfo(torch.float32).max else high),
+        dt_limit=config.interval("mamba_dt_limit", "time_step_limit", default=(0.0, math.inf)),
     )
 
 

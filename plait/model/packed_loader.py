@@ -45,7 +45,7 @@ from plait.model.quantisation import Quantisation
 from plait.model.weights import Stored
 from plait.options import EngineOptions
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _KV_SCALES = ("k_scale", "v_scale", "q_scale", "k_zero_point", "v_zero_point")
 _UNUSED = (*_KV_SCALES, "input_scale", "input_global_scale", "input_zero_point", "weight_shape")
@@ -60,7 +60,7 @@ Finish = Callable[[], Packed]  # the arithmetic of a read, which a survey leaves
 
 def without_activation_scales(stored: Mapping[str, Stored]) -> dict[str, Stored]:
     if kv := sum(name.rpartition(".")[2] in _KV_SCALES for name in stored):
-        logger.info("Skipping the checkpoint's %d FP8 KV scales: plait keeps KV in the model's dtype", kv)
+        log.info("Skipping the checkpoint's %d FP8 KV scales: plait keeps KV in the model's dtype", kv)
     return {name: tensor for name, tensor in stored.items() if name.rpartition(".")[2] not in _UNUSED}
 
 
@@ -72,11 +72,11 @@ def choose_quantisation(
     if settings is not None and options.load_format == "dummy":
         settings = None
         if target is None:
-            logger.info("Random weights are not quantised as the config says: --quantization chooses their format")
+            log.info("Random weights are not quantised as the config says: --quantization chooses their format")
     elif settings is not None:
         flag = "" if target is None else f", so --quantization {options.quantization} changes nothing"
         where = "stays packed" if device.type == "cuda" else "is dequantised for the CPU"
-        logger.info("The checkpoint was quantised by %s%s; it %s", settings.producer, flag, where)
+        log.info("The checkpoint was quantised by %s%s; it %s", settings.producer, flag, where)
         target = None
     elif target not in (None, Format.FP8) and options.load_format != "dummy":
         raise PlaitError(
@@ -152,7 +152,7 @@ class PackedLoader(Loader):
         if stays_packed:
             return finish().columns(columns)
         if not whole_words:
-            logger.info("Dequantising %s: its groups or this rank's columns are not multiples of %d", name, WORD)
+            log.info("Dequantising %s: its groups or this rank's columns are not multiples of %d", name, WORD)
         return finish().dequantise(self.runtime.dtype)[..., columns.start : columns.stop].contiguous()
 
     def _weigh_product(self, name: str, kind: object, saved: int) -> None:

@@ -30,7 +30,7 @@ from plait.quantize.perplexity import perplexity
 from plait.quantize.recipe import LEAST_GROUP, Recipe
 from plait.server.tokenizer import Tokenizer
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _COPIED = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
@@ -57,7 +57,7 @@ def run(model: str, revision: str | None, recipe: Recipe, calibration: Path, out
 
         gc.freeze()  # AutoRound collects garbage several times a block, and would walk all these imports
         atexit.register(gc.unfreeze)  # or Triton's bindings report themselves as leaks, after the result
-        logger.info("Tuning on %d samples, %d tokens in all", len(samples.tuning), sum(map(len, samples.tuning)))
+        log.info("Tuning on %d samples, %d tokens in all", len(samples.tuning), sum(map(len, samples.tuning)))
         with member.joined():
             save = tune(source.folder, samples.tuning, recipe, member)
         if folder is None:

@@ -12,7 +12,7 @@ from plait.options import EngineOptions
 from plait.scheduler.engine import Engine
 from plait.scheduler.messages import NewRequest, Sampling
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def perplexity(folder: Path, samples: list[list[int]]) -> float:
@@ -41,5 +41,5 @@ def _start(folder: Path, length: int) -> Engine:
         try:
             return on("cuda")
         except PlaitError as error:
-            logger.warning("Measuring perplexity on the CPU, since %s", error)
+            log.warning("Measuring perplexity on the CPU, since %s", error)
     return on("cpu")

@@ -22,7 +22,7 @@ from plait.scheduler import scores
 from plait.scheduler.builder import Demand
 from plait.scheduler.drafter import Drafter, NgramDrafter
 from plait.scheduler.flight import Flight, demand
-from plait.scheduler.grammars import Grammars
+from plait.scheduler.grammars import GrammarCompiler
 from plait.scheduler.guide import Guide
 from plait.scheduler.job import Job, SampleBuilder
 from plait.scheduler.messages import Abort, NewRequest, Output, Ready, Sampling, Stats, StepOutput
@@ -72,7 +72,7 @@ class Engine:
     """
 
     def __init__(self, options: EngineOptions, ranks: Ranks | None = None) -> None:
-        self._grammars = Grammars(ModelSource.open(options))
+        self._grammars = GrammarCompiler(ModelSource.open(options))
         self.worker = worker = Worker(options, ranks)
         self._vocabulary = self._grammars.vocabulary()
         limits = worker.limits

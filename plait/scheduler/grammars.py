@@ -25,7 +25,7 @@ def _load_vocabulary(source: ModelSource) -> Vocabulary:
         raise RequestError(f"structured output cannot use this model's tokenizer: {error}") from error
 
 
-class Grammars:
+class GrammarCompiler:
     """The grammars of requests that cannot be scheduled yet, by request id."""
 
     def __init__(self, source: ModelSource) -> None:

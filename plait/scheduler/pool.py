@@ -30,10 +30,6 @@ class Pool:
         self._vacant: dict[int, list[int]] = {}  # block of pages -> those neither held nor kept, if it has any
 
     @property
-    def free_blocks(self) -> int:
-        return len(self._free)
-
-    @property
     def available_blocks(self) -> int:
         return len(self._free) + len(self._idle)
 

@@ -6,7 +6,7 @@ from typing import Self
 from msgspec import Struct
 
 from plait.scheduler.messages import Logprob, NewRequest, Output
-from plait.server.detokenizer import Detokenizer, StopStrings
+from plait.server.detokenizer import Detokenizer, StopMatcher
 from plait.server.params import SamplingFields
 from plait.server.parsing.cursor import Part
 from plait.server.parsing.parser import OutputParser
@@ -55,7 +55,7 @@ class Choice:
         self._detokenizer = detokenizer
         self._parser = parser
         stops = params.stop_strings
-        self._stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
+        self._stops = StopMatcher(stops, params.include_stop_str_in_output) if stops else None
 
     def advance(self, output: Output) -> Delta:
         """If the delta finishes and the output did not, the caller aborts the request."""

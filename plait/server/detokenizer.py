@@ -42,7 +42,7 @@ class Detokenizer:
         self._stream = DecodeStream(context if whole else [], skip_special_tokens=False)
 
 
-class StopStrings:
+class StopMatcher:
     """Passes text on up to the stop string that completes first."""
 
     def __init__(self, stops: Sequence[str], include: bool) -> None:

@@ -75,7 +75,9 @@ class Generation:
 
 
 @dataclass(slots=True)
-class _Flight:
+class _Pending:
+    """A request that the engine has not finished."""
+
     choice: Choice
     generation: Generation
     arrived: float
@@ -90,7 +92,7 @@ class Dispatcher:
         self._client = client
         self._metrics = metrics
         self._admission = admission
-        self._flights: dict[int, _Flight] = {}
+        self._pending: dict[int, _Pending] = {}
         self.failure: str | None = None
 
     @contextmanager
@@ -104,13 +106,13 @@ class Dispatcher:
             self._client.send([choice.request for choice in choices])
             for choice in choices:
                 queued = queued_tokens(choice.request)
-                self._flights[choice.request.id] = _Flight(choice, generation, arrived, now, queued)
+                self._pending[choice.request.id] = _Pending(choice, generation, arrived, now, queued)
                 self._admission.requests += 1
                 self._admission.tokens += queued
         try:
             yield generation
         finally:
-            if aborts := [Abort(c.request.id) for c in choices if c.request.id in self._flights]:
+            if aborts := [Abort(c.request.id) for c in choices if c.request.id in self._pending]:
                 for abort in aborts:
                     self._remove(abort.id)
                 self._metrics.finished["abort"] += len(aborts)
@@ -133,38 +135,38 @@ class Dispatcher:
             log.exception("No more requests can be served: %s", reason)
         finally:
             self.failure = reason
-            while self._flights:
-                self._fail(next(iter(self._flights)), reason)
+            while self._pending:
+                self._fail(next(iter(self._pending)), reason)
 
     def _deliver(self, step: StepOutput) -> None:
         metrics, now = self._metrics, time.monotonic()
         metrics.stats = step.stats
         aborts = []
         for output in step.outputs:
-            if (flight := self._flights.get(output.id)) is None:
+            if (pending := self._pending.get(output.id)) is None:
                 continue  # its abort is on the way
             if output.finish_reason == "error":
                 self._fail(output.id, output.error or "the engine could not run this request", output.own_fault)
                 continue
-            if flight.generation.backlog > limits.BACKLOG_BYTES:
-                flight.generation.drop_backlog()
+            if pending.generation.backlog > limits.BACKLOG_BYTES:
+                pending.generation.drop_backlog()
                 self._fail(output.id, "the stream was read too slowly, and fell too far behind the model", True)
                 aborts.append(Abort(output.id))
                 continue
             try:
-                delta = flight.choice.advance(output)
+                delta = pending.choice.advance(output)
             except Exception:  # only this request need suffer
                 log.exception("A request's output could not be decoded")
                 self._fail(output.id, "the output could not be decoded")
                 aborts.append(Abort(output.id))
                 continue
-            flight.generation.put(delta)
+            pending.generation.put(delta)
             metrics.generation_tokens += len(delta.tokens)
-            if flight.first:
-                metrics.between_tokens.observe(now - flight.latest)
+            if pending.first:
+                metrics.between_tokens.observe(now - pending.latest)
             else:
-                self._record_start(flight, output, now)
-            flight.latest = now
+                self._record_start(pending, output, now)
+            pending.latest = now
             if delta.finish_reason:
                 self._record_end(self._remove(output.id), delta.finish_reason)
                 if not output.finish_reason:
@@ -172,31 +174,31 @@ class Dispatcher:
         if aborts:
             self._client.send(aborts)
 
-    def _remove(self, request_id: int) -> _Flight:
-        flight = self._flights.pop(request_id)
+    def _remove(self, request_id: int) -> _Pending:
+        pending = self._pending.pop(request_id)
         self._admission.requests -= 1
-        self._admission.tokens -= flight.queued
-        return flight
+        self._admission.tokens -= pending.queued
+        return pending
 
     def _fail(self, request_id: int, reason: str, own_fault: bool = False) -> None:
         self._remove(request_id).generation.fail(reason, own_fault)
         self._metrics.finished["error"] += 1
 
-    def _record_start(self, flight: _Flight, output: Output, now: float) -> None:
+    def _record_start(self, pending: _Pending, output: Output, now: float) -> None:
         metrics = self._metrics
-        self._admission.tokens -= flight.queued
-        flight.first, flight.queued = now, 0
-        metrics.prompt_tokens += len(flight.choice.request.prompt)
-        metrics.first_token.observe(now - flight.arrived)
+        self._admission.tokens -= pending.queued
+        pending.first, pending.queued = now, 0
+        metrics.prompt_tokens += len(pending.choice.request.prompt)
+        metrics.first_token.observe(now - pending.arrived)
         metrics.queued.observe(output.queue_time)
-        metrics.prefill.observe(now - flight.sent - output.queue_time)
+        metrics.prefill.observe(now - pending.sent - output.queue_time)
 
-    def _record_end(self, flight: _Flight, finish_reason: str) -> None:
-        metrics, choice = self._metrics, flight.choice
+    def _record_end(self, pending: _Pending, finish_reason: str) -> None:
+        metrics, choice = self._metrics, pending.choice
         metrics.finished["length" if finish_reason == "length" else "stop"] += 1
-        metrics.end_to_end.observe(flight.latest - flight.arrived)
-        metrics.decode.observe(flight.latest - flight.first)
+        metrics.end_to_end.observe(pending.latest - pending.arrived)
+        metrics.decode.observe(pending.latest - pending.first)
         metrics.prompt_length.observe(len(choice.request.prompt))
         metrics.output_length.observe(choice.generated)
         if choice.generated > 1:
-            metrics.per_token.observe((flight.latest - flight.first) / (choice.generated - 1))
+            metrics.per_token.observe((pending.latest - pending.first) / (choice.generated - 1))

@@ -109,12 +109,8 @@ class Grammars:
         small = Tokenizer.generate(256).backend
         small.add_special_tokens(list(self._added_ids))
         given = json.dumps([small.to_str(), max(vocab_size, small.get_vocab_size()), grammar]).encode()
+        command = [sys.executable, "-P", trial.__file__]  # its complaints may quote the grammar, so are not logged
         try:
-            command = [
-                sys.executable,
-                "-P",
-                trial.__file__,
-            ]  # whose complaints may quote the grammar, so are not logged
             ended = subprocess.run(command, input=given, capture_output=True, timeout=limits.GRAMMAR_SECONDS)
         except subprocess.TimeoutExpired:
             return f"it takes over {limits.GRAMMAR_SECONDS} s to compile"

@@ -93,9 +93,8 @@ def run(
         asyncio.Runner(loop_factory=config.get_loop_factory()).run(server.run_service(listener, url))
     if server.failure:
         print(f"error: {server.failure}", file=sys.stderr, flush=True)
-    os._exit(
-        int(bool(server.failure))
-    )  # an orderly exit would wait for a download, or a request that is being prepared
+    # An orderly exit would wait for a download, or for a request that is being prepared.
+    os._exit(1 if server.failure else 0)
 
 
 def _set_up_process() -> None:
@@ -122,9 +121,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 def _listen(listener: socket.socket, backlog: int) -> None:
-    listener.setsockopt(
-        socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
-    )  # so that its connections will not block the next server
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # or its connections would block the next server
     if sys.platform == "linux":  # connections inherit this, and are dropped once they take nothing for so long
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * limits.SILENT_CLIENT_SECONDS))
     try:

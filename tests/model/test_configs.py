@@ -63,7 +63,7 @@ def test_spellings_build_the_same_model(changes):
 def test_every_spelling_of_no_step_limit(tmp_path, limit):
     path = tmp_path / "config.json"
     path.write_text(json.dumps(CONFIGS["dense"] | {"time_step_limit": "LIMIT"}).replace('"LIMIT"', limit))
-    assert survey(read_json(path))[0].blocks[0].mixer.space.dt_limit == (0, math.inf)
+    assert survey(read_json(path))[0].blocks[0].mixer.space.limits == (0, 3e38)
 
 
 @pytest.mark.parametrize(

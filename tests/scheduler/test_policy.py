@@ -98,7 +98,7 @@ def test_short_requests_and_then_long_ones_each_fill_the_pool():
     sim = Simulation(make_limits(blocks=100, pages_per_block=24, seats=256, budget=8192))
     rng = random.Random(0)
     for count, length in [(300, 100), (4, 46_000), (300, 100)]:
-        while sim.policy.pool.free_blocks > 2:  # each load meets a pool that is full of cache
+        while len(sim.policy.pool._free) > 2:  # each load meets a pool that is full of cache
             sim.run(text(rng.randrange(100, 2000), rng.random()))
         usage = []
         for _ in range(count):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models
 
-from plait.server.detokenizer import Detokenizer, StopStrings
+from plait.server.detokenizer import Detokenizer, StopMatcher
 from plait.server.tokenizer import Tokenizer
 
 
@@ -53,7 +53,7 @@ def test_text_ends_before_the_first_stop_string_to_complete(pieces, stops):
     for end in range(len(whole), 0, -1):
         if lengths := [len(stop) for stop in stops if whole[:end].endswith(stop)]:
             expected = whole[: end - max(lengths)]
-    matcher, text = StopStrings(stops, include=False), ""
+    matcher, text = StopMatcher(stops, include=False), ""
     for piece in pieces:
         text += "" if matcher.matched else matcher.add(piece, armed=True)
     assert text + matcher.flush() == expected

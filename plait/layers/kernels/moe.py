@@ -1,6 +1,6 @@
-"""The routed experts. For each choice of an expert e by a row:
+"""The routed experts. Where e is the k-th expert that a row chooses:
 
-    out[rank, row] = share · down[e]·relu(up[e]·x[row])²
+    out[k, row] = share · down[e]·relu(up[e]·x[row])²
 
 Experts whose `up` has twice the outputs that `down` takes are gated, and have SwiGLU in place of relu².
 
@@ -127,15 +127,18 @@ def _grouped_kernel(
     tl.store(out + target.to(tl.int64)[:, None] * N + n[None, :], acc, listed[:, None] & (n < N)[None, :])
 
 
+def most_tiles(routes: Routes, height: int) -> int:
+    """Of `height` choices each, however they fall among the experts."""
+    experts, rows = routes.choices.shape
+    choices = rows * routes.top_k
+    return min((choices + min(experts, choices) * (height - 1)) // height, experts * cdiv(rows, height))
+
+
 def project(
     x: Tensor, weights: Tensor, routes: Routes, out: Tensor, tiles: Tiles, *, up: bool, gated: bool = False
 ) -> None:
     """One of the two grouped products, with weights [experts, outputs, inputs]."""
     (experts, outputs, inputs), rows = weights.shape, routes.choices.shape[1]
-    choices = rows * routes.top_k
-    most_tiles = min(
-        (choices + min(experts, choices) * (tiles.rows - 1)) // tiles.rows, experts * cdiv(rows, tiles.rows)
-    )
     depth = tiles.depth * 2 // x.element_size()
     operand = weights
     if tma := bool(tiles.copy_engine) and inputs * x.element_size() % 16 == 0:
@@ -144,7 +147,7 @@ def project(
         operand = TensorDescriptor.from_tensor(weights.flatten(0, 1), [tiles.outputs, depth])
     launch(
         _grouped_kernel,
-        (most_tiles * cdiv(outputs, tiles.outputs),),
+        (most_tiles(routes, tiles.rows) * cdiv(outputs, tiles.outputs),),
         x,
         operand,
         out,

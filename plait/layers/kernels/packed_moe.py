@@ -15,7 +15,7 @@ from plait.layers.kernels import moe
 from plait.layers.kernels.activation import activate, relu2
 from plait.layers.kernels.fp8_matmul import round_rows, suits_fp8
 from plait.layers.kernels.launch import cdiv, chain, launch, power_of_2, tl, triton, uses_triton
-from plait.layers.kernels.moe import find_expert_tile
+from plait.layers.kernels.moe import find_expert_tile, most_tiles
 from plait.layers.kernels.route import Routes
 from plait.layers.kernels.unpack import columns_per_warp, constants, row_product, tile_product
 from plait.layers.packed import Format, Matrix, Packed
@@ -95,12 +95,9 @@ def _launch(
     gated: bool,
 ) -> None:  # fmt: skip
     (experts, outputs, _), rows = weights.shape, routes.choices.shape[1]
-    choices = rows * routes.top_k
-    most_tiles = min(
-        (choices + min(experts, choices) * (tiles.rows - 1)) // tiles.rows, experts * cdiv(rows, tiles.rows)
-    )
+    programs = most_tiles(routes, tiles.rows) * cdiv(outputs, tiles.outputs)
     launch(
-        _packed_grouped, (most_tiles * cdiv(outputs, tiles.outputs),), x, x_scales, *weights.tensors, out,
+        _packed_grouped, (programs,), x, x_scales, *weights.tensors, out,
         routes.counts, routes.choices, routes.shares, rows, N=outputs, UP=up, GATED=gated, EXPERTS=experts,
         BLOCK_E=power_of_2(experts), BLOCK_M=tiles.rows, BLOCK_N=tiles.outputs, BLOCK_K=tiles.depth,
         num_warps=tiles.warps, num_stages=tiles.stages, **constants(weights),

@@ -35,7 +35,7 @@ class Router(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """A choice is one row's pick of one expert, numbered rank * rows + row. Lists hold garbage past their count."""
+    """A choice is a row's pick of its k-th expert, numbered k * rows + row. Lists hold garbage past their count."""
 
     counts: Tensor  # int32 [experts]
     choices: Tensor  # int32 [experts, rows]
@@ -175,9 +175,7 @@ def _choose_kernel(
         logit += tl.load(logits + (row.to(tl.int64) * SPLITS + split) * EXPERTS + expert, exists, 0.0)
     score = logit if SOFTMAX else tl.sigmoid(logit)
     key = score + offset
-    key = tl.where(
-        key > -1e30, key, -1e30
-    )  # even a row of NaN takes exactly TOP_K experts, so the lists stay in bounds
+    key = tl.where(key > -1e30, key, -1e30)  # even a row of NaN takes TOP_K experts, so the lists stay in bounds
     key = tl.where(exists, key, float("-inf"))
     rank = tl.full((BLOCK,), -1, tl.int32)
     for turn in range(TOP_K):

@@ -1,1 +1,1 @@
-"""The HTTP APIs. Each file is one wire format: its request, its reply and its routes."""
+"""The HTTP APIs, a file for each wire format. What they all go through starts at `endpoint.py`."""

@@ -14,19 +14,17 @@ from plait.server.api.errors import ApiError
 _PIECE = 2**18  # characters that are counted between two chances for the event loop to run
 
 
-async def read_body(request: Request, grown: Callable[[int], None] = lambda size: None) -> bytes:
-    too_large = ApiError(413, f"the request body is over the limit of {limits.BODY_BYTES // 2**20} MiB")
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > limits.BODY_BYTES:
-        raise too_large
+async def read_body(request: Request, grown: Callable[[int], None]) -> bytes:
+    """`grown` is told the size so far, and may refuse it."""
+    if (declared := request.headers.get("content-length", "")).isdecimal():
+        _check_size(int(declared))
     chunks, size, patience = [], 0, limits.SILENT_CLIENT_SECONDS
     try:
         async with asyncio.timeout(patience) as silence:
             async for chunk in request.stream():
                 chunks.append(chunk)
                 size += len(chunk)
-                if size > limits.BODY_BYTES:
-                    raise too_large
+                _check_size(size)
                 grown(size)
                 silence.reschedule(asyncio.get_running_loop().time() + patience)
     except ClientDisconnect:
@@ -47,6 +45,11 @@ def parse_json(body: bytes) -> Any:
         raise ApiError(400, f"the request body is not UTF-8 (byte {error.start})") from None
     except ValueError as error:
         raise ApiError(400, f"the request body is not valid JSON: {error}") from None
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise ApiError(413, f"the request body is over the limit of {limits.BODY_BYTES // 2**20} MiB")
 
 
 def _check_counts(text: str) -> None:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 from starlette.responses import Response
 
+_OPENAI_TYPES = {429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -47,13 +48,7 @@ class ApiError(Exception):
         return cls(429, f"the server is full: {why}; try again", code="overloaded", headers={"Retry-After": "1"})
 
     def for_openai(self) -> ErrorBody:
-        kind = (
-            "server_error"
-            if self.status >= 500
-            else "rate_limit_error"
-            if self.status == 429
-            else "invalid_request_error"
-        )
+        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return ErrorBody(ErrorDetail(self.message, kind, self.field, self.code))
 
     def for_anthropic(self) -> AnthropicErrorBody:
