@@ -1,5 +1,6 @@
 """How an engine is set up: the flags of `plait serve` and the keyword arguments of `plait.LLM`."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +68,8 @@ class EngineOptions:
             self._require("data_parallel_size", self.data_parallel_size > 1, "at least 2 with --enable-dp-attention")
             self._require("context_parallel_size", self.context_parallel_size == 1, "1 with --enable-dp-attention")
         self._require("gpu_memory_utilization", 0 < self.gpu_memory_utilization <= 1, "above 0 and at most 1")
-        self._require("watchdog_timeout", self.watchdog_timeout == 0 or self.watchdog_timeout >= 1, "0 or at least 1")
+        seconds = self.watchdog_timeout
+        self._require("watchdog_timeout", seconds == 0 or 1 <= seconds < math.inf, "0 for never, or at least 1 second")
         self._require(
             "speculative_tokens",
             0 <= self.speculative_tokens <= MAX_SPECULATIVE_TOKENS,

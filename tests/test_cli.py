@@ -56,5 +56,10 @@ def test_a_mistake_is_one_line(plait):
     assert plait("serve m --max-num-seqs 0") == "error: --max-num-seqs must be a positive integer, not 0"
 
 
+@pytest.mark.parametrize("seconds", ["inf", "nan", "0.5"])
+def test_a_watchdog_timeout_that_the_engine_cannot_take_is_refused(plait, seconds):
+    assert plait(f"serve m --watchdog-timeout {seconds}").startswith("error: --watchdog-timeout must be 0")
+
+
 def test_every_engine_flag_has_help():
     assert engine_flags.ENGINE_HELP.keys() == {field.name for field in dataclasses.fields(EngineOptions)}
