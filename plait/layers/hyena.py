@@ -25,6 +25,7 @@ class FP8Projection:
     def __init__(self, loader: Loader, name: str, shape: tuple[int, int], outputs: list[range]) -> None:
         self.weight = loader.tensor(f"{name}.weight", shape, keep=outputs)
         scales = loader.tensor(f"{name}.scale_fwd", (3,), dummy=Dummy.ONES, dtype=torch.float32)
+        loader.grow(self.weight.numel() - self.weight.nbytes)
         if not scales.is_meta:
             self.scale, self.inverses = scales[0].clone(), (1 / scales[0], 1 / scales[1])
             self.weight = to_fp8_twin(self.weight, scales[1])

@@ -85,3 +85,6 @@ class Loader(ABC):
         Of the inputs (`dim` 1), only one range can be kept.
         """
         return self.tensor(name, shape, keep=keep, dim=dim)
+
+    def grow(self, size: int) -> None:  # noqa: B027 - only the first build weighs the model
+        """Notes that a layer holds this many bytes more, or fewer, than it read."""

@@ -119,6 +119,7 @@ class Ranks:
     context: Group = Group()  # its context-parallel group: they hold the same weights, and share a prefill's rows
     joint: Group = Group()  # with a context: all of its replica's ranks, context by context
     zigzag: bool = True  # the order in which a context shares rows
+    local: int = 1  # the ranks on its machine, itself included
 
     @property
     def cohort(self) -> Group:

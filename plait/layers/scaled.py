@@ -29,6 +29,9 @@ class Scaled(Loader):
     def has(self, name: str) -> bool:
         return self._inner.has(name)
 
+    def grow(self, size: int) -> None:
+        self._inner.grow(size)
+
     def tensor(self, name: str, shape: tuple[int, ...], **options: Any) -> Tensor:
         return self._multiply(self._inner.tensor(name, shape, **options), self._by_output(name, shape, options))
 

@@ -2,11 +2,9 @@
 
 import dataclasses
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 
 import torch
 from rich.console import Console
@@ -17,6 +15,7 @@ from plait.layers.loader import Loader, Runtime
 from plait.layers.ranks import Group, Ranks, SplitError
 from plait.layers.tuner import Tuner
 from plait.model.config import Config
+from plait.model.device import GIB, auto_dtype, check_fit, choose_device, dtype_name
 from plait.model.loaders import DummyLoader, SafetensorsLoader, Survey
 from plait.model.model import Model
 from plait.model.packed_loader import choose_quantisation, without_activation_scales
@@ -28,7 +27,6 @@ from plait.options import EngineOptions
 
 log = logging.getLogger(__name__)
 
-_GIB = 2**30
 _SECONDS_BETWEEN_LOG_LINES = 5
 _MOST_RANKS_SUGGESTED = 64
 
@@ -50,7 +48,7 @@ def load_model(options: EngineOptions, ranks: Ranks | None = None) -> Model:
     except SplitError as error:
         raise SplitError(f"{error}; {_sizes_that_work(family, config, runtime)}") from None
     if source.quantisation is None or options.load_format == "dummy":  # else only its tensors tell
-        _check_fit(survey.bytes + survey.growth, runtime, options)
+        check_fit(survey.bytes + survey.growth, runtime, options)
 
     stored = pickled = None
     if options.load_format != "dummy":
@@ -66,7 +64,7 @@ def load_model(options: EngineOptions, ranks: Ranks | None = None) -> Model:
         family.build(config, quantising(survey, stored))
         if faults := survey.faults():
             raise PlaitError(f"the tensors of {options.model} do not match its config; {'; '.join(faults)}")
-        _check_fit(survey.bytes + survey.growth, runtime, options)
+        check_fit(survey.bytes + survey.growth, runtime, options)
         if skipped:
             log.info("Skipping %d tensors that serving does not use: %s", len(skipped), some(skipped, 2))
 
@@ -86,8 +84,8 @@ def load_model(options: EngineOptions, ranks: Ranks | None = None) -> Model:
         "Loaded %s %sparameters (%.2f GiB, %s) on %s in %.1f s",
         f"{survey.parameters:,}",
         "random " if stored is None else "",
-        (survey.bytes + survey.growth) / _GIB,
-        _dtype_name(runtime.dtype),
+        (survey.bytes + survey.growth) / GIB,
+        dtype_name(runtime.dtype),
         runtime.device,
         time.monotonic() - started,
     )
@@ -102,10 +100,10 @@ def make_runtime(options: EngineOptions, source: ModelSource, ranks: Ranks | Non
     max_model_len = options.max_model_len or limit
     if max_model_len > limit and options.load_format != "dummy":
         raise PlaitError(f"--max-model-len {max_model_len} is above the model's max_position_embeddings, {limit}")
-    device = _device(options.device)
+    device = choose_device(options.device)
     return Runtime(
         device=device,
-        dtype=_auto_dtype(Config(source.config), device) if options.dtype == "auto" else getattr(torch, options.dtype),
+        dtype=auto_dtype(Config(source.config), device) if options.dtype == "auto" else getattr(torch, options.dtype),
         max_model_len=max_model_len,
         state_dtype=torch.float16 if options.mamba_ssm_cache_dtype == "float16" else torch.float32,
         decode_width=1 + options.speculative_tokens,
@@ -136,64 +134,6 @@ def _sizes_that_work(family: Family, config: Config, runtime: Runtime) -> str:
     return advice
 
 
-def _device(choice: str) -> torch.device:
-    if choice != "cpu" and torch.cuda.is_available():
-        if torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
-            raise PlaitError(
-                "plait's kernels need an NVIDIA GPU of compute capability 8.0 (Ampere) or later, which "
-                f"{torch.cuda.get_device_name()} is not; --device cpu runs without them"
-            )
-        return torch.device("cuda", torch.cuda.current_device())
-    if choice == "cuda":
-        raise PlaitError(f"--device cuda: torch {torch.__version__} finds no CUDA device")
-    return torch.device("cpu")
-
-
-def _auto_dtype(config: Config, device: torch.device) -> torch.dtype:
-    names = ("bfloat16", "float16", "float32")
-    name = config.get("dtype", "torch_dtype", default="float32", valid=names.__contains__, wanted=" or ".join(names))
-    if device.type == "cpu" and not (name == "bfloat16" and _cpu_has_bfloat16()):
-        return torch.float32  # emulated half precision is several times slower
-    return getattr(torch, name)
-
-
-def _cpu_has_bfloat16() -> bool:
-    features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()  # where torch cannot say, float32
-    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _check_fit(size: int, runtime: Runtime, options: EngineOptions) -> None:
-    if runtime.device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(runtime.device)
-        allowed = int(total * options.gpu_memory_utilization)
-        room, where = min(
-            (free, "is free on the GPU"),
-            (allowed, f"of the GPU is allowed by --gpu-memory-utilization {options.gpu_memory_utilization}"),
-        )
-    else:
-        room, where = host_memory(), "of memory is all that this machine has"
-    if size > room:
-        hint = "; --dtype bfloat16 would halve them" if runtime.dtype == torch.float32 and size < 2 * room else ""
-        each = " on each rank" if runtime.ranks.team.size > 1 else ""
-        raise PlaitError(
-            f"the weights of {options.model} take {size / _GIB:.1f} GiB in {_dtype_name(runtime.dtype)}{each}, "
-            f"but {room / _GIB:.1f} GiB {where}{hint}"
-        )
-
-
-def host_memory() -> int:
-    """The machine's memory, or its container's limit if that is less."""
-    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):  # no cgroup, or "max"
-        size = min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return size
-
-
 @contextmanager
 def _progress(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal, and elsewhere a log line every few seconds."""
@@ -208,7 +148,7 @@ def _progress(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
         bar.advance(task, size)
         if not console.is_terminal and time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
             logged = time.monotonic()
-            log.info("Loading weights: %.1f of %.1f GiB", bar.tasks[0].completed / _GIB, total / _GIB)
+            log.info("Loading weights: %.1f of %.1f GiB", bar.tasks[0].completed / GIB, total / GIB)
 
     with bar if shown and console.is_terminal else nullcontext():
         yield advance

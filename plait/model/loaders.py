@@ -1,9 +1,10 @@
-"""The three sources of a model's tensors: a survey that reads nothing, safetensors files, and random numbers."""
+"""The three sources of a model's tensors: a survey that reads nothing, a checkpoint's files, and random numbers."""
 
 from __future__ import annotations
 
 import dataclasses
 import zlib
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,14 +22,14 @@ _CODES = {torch.float8_e4m3fn: ("F8_E4M3",), torch.uint8: ("U8",), torch.int32: 
 _SHORTEST_CENTRED_ROW = 16  # shorter rows are convolution taps
 
 
-def kept_shape(shape: tuple[int, ...], keep: Sequence[range] | None, dim: int) -> list[int]:
+def _kept_shape(shape: tuple[int, ...], keep: Sequence[range] | None, dim: int) -> list[int]:
     kept = list(shape)
     if keep is not None:
         kept[dim] = sum(map(len, keep))
     return kept
 
 
-def copy_kept(whole: Any, out: Tensor, keep: Sequence[range] | None, dim: int) -> Tensor:
+def _copy_kept(whole: Any, out: Tensor, keep: Sequence[range] | None, dim: int) -> Tensor:
     """Fills `out` from `whole`, a tensor or a safetensors slice, touching only the kept ranges."""
     if not out.ndim:
         return out.copy_(whole[...])
@@ -67,11 +68,14 @@ class Survey(Loader):
         keep: Sequence[range] | None = None,
         dim: int = 0,
     ) -> Tensor:
-        tensor = torch.empty(kept_shape(shape, keep, dim), dtype=dtype or self.runtime.dtype, device="meta")
+        tensor = torch.empty(_kept_shape(shape, keep, dim), dtype=dtype or self.runtime.dtype, device="meta")
         self._asked[name], self._dtypes[name] = tuple(shape), _CODES.get(tensor.dtype, _FLOATS)
         self.parameters += tensor.numel()
         self.bytes += tensor.nbytes
         return tensor
+
+    def grow(self, size: int) -> None:
+        self.growth += size
 
     def faults(self) -> list[str]:
         """Every way in which the stored tensors differ from those that were asked for."""
@@ -87,21 +91,17 @@ class Survey(Loader):
         return [f"{kind}: {some(names)}" for kind, names in kinds.items() if names]
 
 
-class SafetensorsLoader(Loader):
+class StoredLoader(Loader):
     """Reads tensors that a `Survey` has checked, and tells `advance` how many bytes each took."""
 
-    def __init__(
-        self, runtime: Runtime, stored: Mapping[str, Stored], advance: Callable[[int], None] = lambda size: None
-    ) -> None:
+    def __init__(self, runtime: Runtime, stored: Mapping[str, Stored], advance: Callable[[int], None]) -> None:
         super().__init__(runtime)
         self._stored = stored
         self._advance = advance
-        self._files: dict[Path, Any] = {}
-        for file in {tensor.file for tensor in stored.values()}:
-            try:
-                self._files[file] = safetensors.safe_open(file, framework="pt")
-            except (safetensors.SafetensorError, OSError) as error:
-                raise PlaitError(f"cannot read {file}: {error}") from error
+
+    @abstractmethod
+    def _open(self, stored: Stored) -> Any:
+        """The whole tensor, or something that reads its slices."""
 
     def has(self, name: str) -> bool:
         return name in self._stored
@@ -116,12 +116,27 @@ class SafetensorsLoader(Loader):
         keep: Sequence[range] | None = None,
         dim: int = 0,
     ) -> Tensor:
-        stored = self._stored[name]
         # Always a copy: a view of the mapped file would be unaligned, and would change if the file did.
-        out = torch.empty(kept_shape(shape, keep, dim), dtype=dtype or self.runtime.dtype, device=self.runtime.device)
-        copy_kept(self._files[stored.file].get_slice(stored.name), out, keep, dim)
+        out = torch.empty(_kept_shape(shape, keep, dim), dtype=dtype or self.runtime.dtype, device=self.runtime.device)
+        _copy_kept(self._open(self._stored[name]), out, keep, dim)
         self._advance(out.nbytes)
         return out
+
+
+class SafetensorsLoader(StoredLoader):
+    def __init__(
+        self, runtime: Runtime, stored: Mapping[str, Stored], advance: Callable[[int], None] = lambda size: None
+    ) -> None:
+        super().__init__(runtime, stored, advance)
+        self._files: dict[Path, Any] = {}
+        for file in {tensor.file for tensor in stored.values()}:
+            try:
+                self._files[file] = safetensors.safe_open(file, framework="pt")
+            except (safetensors.SafetensorError, OSError) as error:
+                raise PlaitError(f"cannot read {file}: {error}") from error
+
+    def _open(self, stored: Stored) -> Any:
+        return self._files[stored.file].get_slice(stored.name)
 
 
 class DummyLoader(Loader):
@@ -148,7 +163,7 @@ class DummyLoader(Loader):
         tensor = torch.empty(shape, dtype=dtype or self.runtime.dtype, device=self.runtime.device)
         _fill(tensor, dummy, self._generator.manual_seed(zlib.crc32(name.encode())))
         if keep is not None:
-            tensor = copy_kept(tensor, tensor.new_empty(kept_shape(shape, keep, dim)), keep, dim)
+            tensor = _copy_kept(tensor, tensor.new_empty(_kept_shape(shape, keep, dim)), keep, dim)
         self._advance(tensor.nbytes)
         return tensor
 

@@ -110,6 +110,9 @@ class PackedLoader(Loader):
     def has(self, name: str) -> bool:
         return self._inner.has(name) or self._reader(name) is not None
 
+    def grow(self, size: int) -> None:
+        self._inner.grow(size)
+
     def tensor(self, name: str, shape: tuple[int, ...], **options: Any) -> Tensor:
         return self._inner.tensor(name, shape, **options)
 
@@ -142,7 +145,7 @@ class PackedLoader(Loader):
             read = survey.bytes - before
             size = read if reader else packed_bytes(format, math.prod(lines), shape[-1])
             size = size * len(columns) // shape[-1] if stays_packed else plain.nbytes
-            survey.growth += size - read
+            self.grow(size - read)
             if lines[0]:
                 self._weigh_product(name, (format, math.gcd(group, LARGEST_GROUP)), plain.nbytes - size)
             survey.parameters = parameters + plain.numel()
@@ -162,7 +165,8 @@ class PackedLoader(Loader):
             kinds, earlier = self._products.get(product, (set(), 0))
             kinds, saved = kinds | {kind}, saved + earlier
             if len(kinds) > 1:
-                self._inner.growth, saved = self._inner.growth + saved, 0
+                self.grow(saved)
+                saved = 0
             self._products[product] = kinds, saved
 
     def _check_gpu(self, format: Format) -> None:

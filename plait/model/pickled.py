@@ -14,8 +14,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from plait.errors import PlaitError
-from plait.layers.loader import Dummy, Loader, Runtime
-from plait.model.loaders import copy_kept, kept_shape
+from plait.layers.loader import Runtime
+from plait.model.loaders import StoredLoader
 from plait.model.weights import Stored
 
 _DTYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F64"}
@@ -106,29 +106,12 @@ class Pickled:
         return entries
 
 
-class PickledLoader(Loader):
-    """Reads tensors that a `Survey` has checked, and tells `advance` how many bytes each took."""
-
+class PickledLoader(StoredLoader):
     def __init__(
         self, runtime: Runtime, checkpoint: Pickled, stored: dict[str, Stored], advance: Callable[[int], None]
     ) -> None:
-        super().__init__(runtime)
-        self._checkpoint, self._stored, self._advance = checkpoint, stored, advance
+        super().__init__(runtime, stored, advance)
+        self._checkpoint = checkpoint
 
-    def has(self, name: str) -> bool:
-        return name in self._stored
-
-    def tensor(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        *,
-        dummy: Dummy = Dummy.MATRIX,
-        dtype: torch.dtype | None = None,
-        keep: Sequence[range] | None = None,
-        dim: int = 0,
-    ) -> Tensor:
-        out = torch.empty(kept_shape(shape, keep, dim), dtype=dtype or self.runtime.dtype, device=self.runtime.device)
-        copy_kept(self._checkpoint.read(self._stored[name].name).to(out.device), out, keep, dim)
-        self._advance(out.nbytes)
-        return out
+    def _open(self, stored: Stored) -> Tensor:
+        return self._checkpoint.read(stored.name).to(self.runtime.device)

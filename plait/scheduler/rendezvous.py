@@ -62,10 +62,11 @@ def form_groups(options: EngineOptions, place: Placement, world: Group) -> Ranks
         tensor = group_among(
             everyone[first + i : first + size : width] for first in everyone[::size] for i in range(width)
         )
-        return Ranks(tensor, Group(), tensor, context, replica, options.context_parallel_order == "zigzag")
+        zigzag = options.context_parallel_order == "zigzag"
+        return Ranks(tensor, Group(), tensor, context, replica, zigzag, local=place.local_ranks)
     if not options.enable_dp_attention:
-        return Ranks(replica, Group(), replica)
-    return Ranks(replica, group_among(everyone[first::size] for first in range(size)), world)
+        return Ranks(replica, Group(), replica, local=place.local_ranks)
+    return Ranks(replica, group_among(everyone[first::size] for first in range(size)), world, local=place.local_ranks)
 
 
 def _take_device(place: Placement, on_gpu: bool) -> None:

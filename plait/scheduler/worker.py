@@ -15,7 +15,8 @@ from plait.layers.fusion import fuse
 from plait.layers.kernels.launch import CompilationCounter
 from plait.layers.ranks import Ranks
 from plait.model.arena import Arena, Layout
-from plait.model.load import host_memory, load_model
+from plait.model.device import GIB, host_memory
+from plait.model.load import load_model
 from plait.model.model import Tap
 from plait.model.runner import Runner
 from plait.options import EngineOptions
@@ -27,7 +28,6 @@ from plait.sizes import DEFAULT_SEATS, PAGE
 
 log = logging.getLogger(__name__)
 
-GIB = 1 << 30
 DEFAULT_ROWS = {"cuda": 8192, "cpu": 1024}
 CPU_POOL = 4 * GIB
 GRAPH_BYTES = GIB // 2

@@ -30,7 +30,7 @@ class Tokenizer:
         self.backend = backend
         self.generated = generated
         given = config.get("chat_template")
-        listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+        listed: list[Any] = given if isinstance(given, list) else [{"name": "default", "template": given}]
         self.chat_templates: dict[str, str] = {each["name"]: each["template"] for each in listed if each["template"]}
         named = {name: config[name] for name in _NAMED_TOKENS if config.get(name)}
         self.named_tokens = {name: t["content"] if isinstance(t, dict) else t for name, t in named.items()}

@@ -190,6 +190,20 @@ def test_fp8_projections_use_the_stored_scales(copy):
             load(copy)
 
 
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_fp8_projections_are_weighed_as_they_are_held(small, monkeypatch, quantization):
+    def weighed_and_held():
+        hyenas = load(small, dtype="bfloat16", quantization=quantization).blocks[:6:2]
+        return sizes[-1], sum(block.mixer.projections.weight.nbytes for block in hyenas)
+
+    sizes = []
+    monkeypatch.setattr("plait.model.load.check_fit", lambda size, *_: sizes.append(size))
+    before = weighed_and_held()
+    with mock.patch.multiple(evo2, needs_fp8=lambda config: True, check=None):
+        after = weighed_and_held()
+    assert after[0] - before[0] == pytest.approx(after[1] - before[1], abs=3 * 12) and after[1] < before[1]  # scales
+
+
 @pytest.mark.gpu
 def test_bfloat16_is_as_close_as_the_authors(shared):
     folder = shared / "checkpoints/evo2-tiny"

@@ -132,7 +132,7 @@ def test_the_check_of_memory_counts_a_product_of_mixed_formats_as_dequantised(
         return sizes[-1], attention.qkv.weight.nbytes + moe.up.nbytes + moe.down.nbytes
 
     sizes = []
-    monkeypatch.setattr("plait.model.load._check_fit", lambda size, *_: sizes.append(size))
+    monkeypatch.setattr("plait.model.load.check_fit", lambda size, *_: sizes.append(size))
     before, after = map(weighed_and_held, (FIXTURES / "modelopt-nvfp4", edited(tmp_path, "modelopt-nvfp4", borrow)))
     row_scales = 4 * 128  # which the checkpoint stores as one number
     assert after[0] - before[0] == pytest.approx(after[1] - before[1], abs=row_scales)

@@ -41,11 +41,27 @@ def test_a_shape_that_cannot_be_split_is_refused_with_the_sizes_that_work(tmp_pa
         load(tmp_path, *sizes)
 
 
+def test_ranks_on_a_cpu_must_fit_in_their_machine_together(tmp_path):
+    options, sizes = EngineOptions(str(write_checkpoint(tmp_path)), device="cpu", data_parallel_size=4), []
+    with mock.patch("plait.model.load.check_fit", lambda size, *_: sizes.append(size)):
+        load_model(options, Ranks())
+
+    def start(local_ranks):
+        with mock.patch("torch.set_num_threads"):
+            ranks = form_groups(options, Placement(0, 0, local_ranks, None), Group(0, 4))
+        load_model(options, ranks)
+
+    with mock.patch("plait.model.device.host_memory", return_value=3 * sizes[0]):
+        start(local_ranks=2)
+        with pytest.raises(PlaitError, match=r"on each rank, but .* which 4 ranks share"):
+            start(local_ranks=4)
+
+
 def test_a_rank_reads_only_its_share(tmp_path):
     write_checkpoint(tmp_path, "moe", hybrid_override_pattern="M-*E")
 
     def values_read(*sizes, rank=0):
-        with mock.patch.object(loaders, "copy_kept", wraps=loaders.copy_kept) as copy:
+        with mock.patch.object(loaders, "_copy_kept", wraps=loaders._copy_kept) as copy:
             load(tmp_path, *sizes, rank=rank)
         return sum(call.args[1].numel() for call in copy.call_args_list)
 

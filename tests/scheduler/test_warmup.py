@@ -108,6 +108,6 @@ def test_a_gpu_too_small_for_a_step_names_the_flags(tmp_path):
 
 def test_the_default_pool_on_a_cpu_heeds_a_container_s_limit(tmp_path):
     options = EngineOptions(str(write_checkpoint(tmp_path)), device="cpu")
-    with mock.patch("plait.model.load.Path") as limit:
+    with mock.patch("plait.model.device.Path") as limit:
         limit().read_text.return_value = f"{64 << 20}\n"
         assert 15 << 20 < Worker(options).runner.arena.blocks.nbytes <= 16 << 20

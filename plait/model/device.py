@@ -1,0 +1,74 @@
+"""The device that a rank runs on: which it is, the dtype that suits it, and whether the weights fit."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from plait.errors import PlaitError
+from plait.layers.loader import Runtime
+from plait.model.config import Config
+from plait.options import EngineOptions
+
+GIB = 2**30
+
+
+def choose_device(choice: str) -> torch.device:
+    if choice != "cpu" and torch.cuda.is_available():
+        if torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
+            raise PlaitError(
+                "plait's kernels need an NVIDIA GPU of compute capability 8.0 (Ampere) or later, which "
+                f"{torch.cuda.get_device_name()} is not; --device cpu runs without them"
+            )
+        return torch.device("cuda", torch.cuda.current_device())
+    if choice == "cuda":
+        raise PlaitError(f"--device cuda: torch {torch.__version__} finds no CUDA device")
+    return torch.device("cpu")
+
+
+def auto_dtype(config: Config, device: torch.device) -> torch.dtype:
+    names = ("bfloat16", "float16", "float32")
+    name = config.get("dtype", "torch_dtype", default="float32", valid=names.__contains__, wanted=" or ".join(names))
+    if device.type == "cpu" and not (name == "bfloat16" and _cpu_has_bfloat16()):
+        return torch.float32  # emulated half precision is several times slower
+    return getattr(torch, name)
+
+
+def _cpu_has_bfloat16() -> bool:
+    features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()  # where torch cannot say, float32
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def check_fit(size: int, runtime: Runtime, options: EngineOptions) -> None:
+    if runtime.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(runtime.device)
+        allowed = int(total * options.gpu_memory_utilization)
+        room, where = min(
+            (free, "is free on the GPU"),
+            (allowed, f"of the GPU is allowed by --gpu-memory-utilization {options.gpu_memory_utilization}"),
+        )
+    elif (local := runtime.ranks.local) > 1:
+        room, where = host_memory() // local, f"is each one's part of the memory, which {local} ranks share here"
+    else:
+        room, where = host_memory(), "of memory is all that this machine has"
+    if size > room:
+        hint = "; --dtype bfloat16 would halve them" if runtime.dtype == torch.float32 and size < 2 * room else ""
+        each = " on each rank" if options.ranks > 1 else ""
+        raise PlaitError(
+            f"the weights of {options.model} take {size / GIB:.1f} GiB in {dtype_name(runtime.dtype)}{each}, "
+            f"but {room / GIB:.1f} GiB {where}{hint}"
+        )
+
+
+def host_memory() -> int:
+    """The machine's memory, or its container's limit if that is less."""
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # no cgroup, or "max"
+        size = min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return size
