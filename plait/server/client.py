@@ -1,14 +1,10 @@
-"""The API process's end of the ranks: starts their processes, carries messages both ways, and notices a death."""
+"""The API process's end of the ranks: carries messages both ways."""
 
 import asyncio
 import ipaddress
 import os
 import shutil
-import signal
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -20,12 +16,11 @@ from plait.options import EngineOptions
 from plait.scheduler import process
 from plait.scheduler.messages import Abort, Failed, NewRequest, Ready, StepOutput
 from plait.scheduler.placement import Placement
-from plait.scheduler.process import ARRIVAL_BYTES, WATCH_MS, WATCH_SECONDS, Launch, identity
+from plait.scheduler.process import ARRIVAL_BYTES, WATCH_MS, Launch, identity
 from plait.server.balancer import Balancer
+from plait.server.supervisor import Supervisor
 
 Message = Ready | StepOutput | Failed
-
-_EXIT_SECONDS = 10
 
 
 class EngineClient:
@@ -36,15 +31,11 @@ class EngineClient:
 
     def __init__(self, options: EngineOptions, place: Placement | None = None) -> None:
         self._options = options
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._launcher = os.getppid() if place else None
+        self._supervisor = Supervisor(options, self._reach, torchrun=place is not None)
         self._ranks = {identity(rank): rank for rank in range(options.ranks)}
-        self._lifelines = {identity(rank, "lifeline"): rank for rank in range(options.ranks)}
-        self._unanswered: dict[bytes, int] = {}  # by lifeline, once it has connected: probes since its last answer
         self._ready: list[Ready] = []
         self._balancer: Balancer | None = None
         self._failure: Failed | None = None
-        self._next_look = 0.0
         self._decoder = msgspec.msgpack.Decoder(Message)
 
         # Only its owner can enter the folder. A socket's path must fit in about 100 bytes.
@@ -62,7 +53,7 @@ class EngineClient:
             one_machine = places[0].local_ranks == options.ranks
             address = self._bind(f"ipc://{self._folder}/socket") if one_machine else self._bind_for_machines()
             for each in places:
-                self._processes[each.rank] = _start(Launch(options, each, os.getpid(), address, self._folder))
+                self._supervisor.start(Launch(options, each, os.getpid(), address, self._folder))
         except BaseException:
             self.close()
             raise
@@ -88,10 +79,7 @@ class EngineClient:
         return messages
 
     def close(self) -> None:
-        self._kill()
-        for child in self._processes.values():
-            with suppress(subprocess.TimeoutExpired):  # a process stuck in a driver outlasts even SIGKILL
-                child.wait(_EXIT_SECONDS)
+        self._supervisor.close()
         self._context.destroy(linger=0)  # which ends the ranks on other machines
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -121,7 +109,8 @@ class EngineClient:
         return True
 
     def _collect(self) -> list[Message]:
-        lost = self._look_for_losses()  # first, so that a rank's last words are not missed
+        # First, so that a rank's last words are not missed.
+        lost = self._supervisor.look_for_losses(serving=len(self._ready) == self._options.ranks)
         messages: list[Message] = []
         while self._failure is None:
             try:
@@ -132,11 +121,11 @@ class EngineClient:
             body = self._socket.recv()
             if sender in self._ranks:
                 messages += self._accept(self._ranks[sender], self._decoder.decode(body))
-            elif sender in self._lifelines:
-                self._unanswered[sender] = 0
+            else:
+                self._supervisor.heard(sender)
         if self._failure is None:
             return messages
-        self._kill()
+        self._supervisor.kill()
         return [*messages, self._failure]
 
     def _accept(self, rank: int, message: Message) -> list[Message]:
@@ -154,45 +143,6 @@ class EngineClient:
             self._balancer = Balancer(self._options.data_parallel_size, least, self._options.enable_prefix_caching)
         return [least]
 
-    def _look_for_losses(self) -> str | None:
-        if time.monotonic() < self._next_look:
-            return None
-        self._next_look = time.monotonic() + WATCH_SECONDS
-        for rank, child in self._processes.items():
-            if (status := child.poll()) is not None:
-                how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-                hint = " (as happens when memory runs out)" if status == -signal.SIGKILL else ""
-                return f"{self._name(rank)} {how}{hint}"
-        for lifeline, probes in self._unanswered.items():
-            rank, timeout = self._lifelines[lifeline], self._options.watchdog_timeout
-            if not self._reach(lifeline, b"") and not self._is_exiting(rank):
-                return f"{self._name(rank)} has died or stopped answering"
-            # Probes are counted, not seconds, so that time in which this process too was suspended is no one's fault.
-            if timeout and probes * WATCH_SECONDS > timeout:
-                self._show_stack(rank)
-                return f"{self._name(rank)} has made no progress for {timeout:g} s (--watchdog-timeout)"
-            self._unanswered[lifeline] += len(self._ready) == self._options.ranks
-        return "torchrun has died" if self._launcher not in (None, os.getppid()) else None
-
-    def _show_stack(self, rank: int) -> None:
-        if rank in self._processes:
-            self._processes[rank].send_signal(signal.SIGUSR1)
-            time.sleep(WATCH_SECONDS)
-
-    def _is_exiting(self, rank: int) -> bool:
-        """A process closes its connections a moment before its status, which says more, can be read."""
-        with suppress(KeyError, subprocess.TimeoutExpired):
-            self._processes[rank].wait(WATCH_SECONDS)
-            return True
-        return False
-
-    def _name(self, rank: int) -> str:
-        return "the engine's process" if self._options.ranks == 1 else f"the process of rank {rank}"
-
-    def _kill(self) -> None:
-        for child in self._processes.values():
-            child.kill()
-
 
 def _parcels(batch: Sequence[NewRequest | Abort]) -> Iterator[Sequence[NewRequest | Abort]]:
     """Runs of about what the engine takes in one step. A token packs into three bytes, more or less."""
@@ -203,12 +153,3 @@ def _parcels(batch: Sequence[NewRequest | Abort]) -> Iterator[Sequence[NewReques
         if size >= ARRIVAL_BYTES or end == len(batch):
             yield batch[start:end]
             start, size = end, 0
-
-
-def _start(launch: Launch) -> subprocess.Popen[bytes]:
-    """A fresh interpreter, unlike multiprocessing, neither forks a live server nor runs the host's script again."""
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", process.__name__, msgspec.json.encode(launch).decode()],
-        stdin=subprocess.DEVNULL,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-    )
