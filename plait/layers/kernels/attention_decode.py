@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch, Record, Sequences
-from plait.layers.kernels.launch import cdiv, chain, launch, power_of_2, tl, triton, uses_triton
-from plait.layers.kernels.paged_kv import LOG2_E, attend, nothing_attended
+from plait.layers.kernels.launch import LOG2_E, cdiv, chain, launch, power_of_2, tl, triton, uses_triton
+from plait.layers.kernels.paged_kv import attend, nothing_attended
 from plait.layers.kernels.records import CACHED, PAGES, RECORD, ROW, SPLIT, SPLITS, TOKENS, find_tile
 from plait.layers.tuner import Tuner
 from plait.sizes import PAGE
@@ -142,7 +142,7 @@ def decode_attention(q: Tensor, cache: Tensor, scale: float, out: Tensor, batch:
     def attempt(config: SplitConfig) -> None:
         launch(
             _split, (kv_heads, batch.kv_splits), q, cache, values, weights, table, batch.pages, len(table),
-            q.stride(0), cache.stride(0), scale * LOG2_E, **sizes, KV_HEADS=kv_heads, PAGE=PAGE,
+            q.stride(0), cache.stride(0), scale * LOG2_E.value, **sizes, KV_HEADS=kv_heads, PAGE=PAGE,
             BLOCK_Q=max(power_of_2(width * heads // kv_heads), 16), num_warps=config.warps, num_stages=config.stages,
         )  # fmt: skip
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch
-from plait.layers.kernels.launch import cdiv, chain, launch, power_of_2, tl, triton, uses_triton
-from plait.layers.kernels.paged_kv import LOG2_E, attend, nothing_attended
+from plait.layers.kernels.launch import LOG2_E, cdiv, chain, launch, power_of_2, tl, triton, uses_triton
+from plait.layers.kernels.paged_kv import attend, nothing_attended
 from plait.layers.kernels.records import CACHED, PAGES, RECORD, ROW, TOKENS, find_tile
 from plait.layers.tuner import Tuner
 from plait.sizes import PAGE
@@ -87,7 +87,7 @@ def extend_attention(q: Tensor, cache: Tensor, scale: float, out: Tensor, batch:
     def attempt(config: ExtendConfig) -> None:
         launch(
             _extend, ((rows // config.block_t + len(table)) * heads,), q, cache, out, table, batch.pages, len(table),
-            q.stride(0), cache.stride(0), scale * LOG2_E, HEADS=heads, KV_HEADS=kv_heads, SIZE=size, PAGE=PAGE,
+            q.stride(0), cache.stride(0), scale * LOG2_E.value, HEADS=heads, KV_HEADS=kv_heads, SIZE=size, PAGE=PAGE,
             BLOCK_T=config.block_t, BLOCK_D=max(power_of_2(size), 16), num_warps=config.warps, num_stages=config.stages,
         )  # fmt: skip
 

@@ -23,6 +23,7 @@ except ImportError:  # Triton exists only for Linux. Elsewhere kernels are defin
     tl.constexpr = lambda value: value
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 _compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
 

@@ -12,8 +12,6 @@ from plait.layers.forward_batch import ForwardBatch
 from plait.layers.kernels.launch import chain, dot, launch, power_of_2, tl, triton, uses_triton
 from plait.sizes import PAGE
 
-LOG2_E = 1.4426950408889634
-
 
 def store_kv_twin(kv: Tensor, cache: Tensor, batch: ForwardBatch) -> None:
     rows = int(batch.real_rows)

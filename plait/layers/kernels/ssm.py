@@ -20,8 +20,6 @@ from torch import Tensor
 
 from plait.layers.kernels.launch import tl, triton
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-
 
 @dataclass(frozen=True)
 class StateSpace:

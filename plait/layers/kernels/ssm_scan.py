@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch
-from plait.layers.kernels.launch import cdiv, chain, dot, launch, power_of_2, tl, triton, uses_triton
+from plait.layers.kernels.launch import LOG2_E, cdiv, chain, dot, launch, power_of_2, tl, triton, uses_triton
 from plait.layers.kernels.records import CACHED, RECORD, ROW, SOURCE, STOPS, TOKENS, find_tile, read_stop
-from plait.layers.kernels.ssm import LOG2_E, StateSpace, step_size
+from plait.layers.kernels.ssm import StateSpace, step_size
 from plait.layers.tuner import Tuner
 from plait.sizes import PAGE
 
