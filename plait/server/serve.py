@@ -1,9 +1,11 @@
 """`plait serve`: the app on uvicorn, from binding the port to the exit status."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
+import platform
 import resource
 import signal
 import socket
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 _LAST_WORDS_SECONDS = 5  # after the engine dies, /health says why for this long before the server exits
 _FAREWELL_SECONDS = 1  # for failed requests to be told so, before their connections are cut
 _SWITCH_SECONDS = 0.0005  # the event loop waits this long for the GIL after each system call, while a thread prepares
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 class _Server(uvicorn.Server):
@@ -99,6 +102,9 @@ def run(
 
 def _set_up_process() -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        # With an arena each, dozens of threads would all keep what their largest prompt took to tokenise.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # each queued request has a connection, and the usual limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.serving import ROOT, serving, wait_until
@@ -176,3 +177,14 @@ def test_prompts_and_keys_stay_out_of_the_log(checkpoint, tmp_path):
         wait_until(lambda: "ValueError" in server.log(), "the planted fault is logged", seconds=30)
         assert "in exceeds" in server.log() and "SECRET" not in server.log()
         assert "SECRET" not in Path(f"/proc/{engine_of(server)[0]}/cmdline").read_text()
+
+
+def test_threads_do_not_each_keep_the_memory_of_a_long_prompt(checkpoint):
+    env = os.environ | {"RAYON_NUM_THREADS": "16"}
+    env.pop("MALLOC_ARENA_MAX", None)
+    with serving(checkpoint, "--device", "cpu", env=env) as server:
+        api, sizes = psutil.Process(server.process.pid), []
+        for _ in range(60):
+            assert server.complete("a", max_tokens=1) and server.ok("/tokenize", {"prompt": "a b " * 16384})
+            sizes.append(api.memory_info().rss >> 20)
+    assert sizes[-1] - sizes[0] < 60, sizes
