@@ -79,7 +79,8 @@ def test_trained_checkpoints(shared, name, options):
     [
         ("dense", REAL | NEMOTRON_H_8B | {"num_attention_heads": 32}),
         ("dense", REAL | NANO_4B | {"num_attention_heads": 40}),
-        ("llama", {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64}),
+        # Tied, its random logits would be so large that transformers in bfloat16 is itself off by 0.1.
+        ("llama", {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64, "tie_word_embeddings": False}),
     ],
     ids=["8b", "4b", "llama"],
 )
@@ -93,7 +94,9 @@ def test_real_widths_on_the_tuned_path(tmp_path, kind, shape):
 
 @pytest.mark.parametrize("name", ["modelopt-fp8", "modelopt-nvfp4", "auto-round-w4a16-asym"])
 def test_packed_weights_against_their_dequantised_copy(tmp_path, name):
-    driver = Driver(FIXTURES / name, **GPU, max_num_batched_tokens=64)  # more rows would be rounded to FP8
+    # FP8 experts round their inputs from 17 rows on, and a graph would pad to 32.
+    rows = {"max_num_batched_tokens": 16, "enforce_eager": True} if "fp8" in name else {"max_num_batched_tokens": 64}
+    driver = Driver(FIXTURES / name, **GPU, **rows)
     prompts = [random_tokens(n, n, driver.engine.ready.vocab_size) for n in (3, 70, 200)]
     replies = [driver.submit(prompt, 20 + len(prompt) // 10, prompt_logprobs=0, temperature=1.0) for prompt in prompts]
     driver.drain()
