@@ -179,12 +179,14 @@ def test_prompts_and_keys_stay_out_of_the_log(checkpoint, tmp_path):
         assert "SECRET" not in Path(f"/proc/{engine_of(server)[0]}/cmdline").read_text()
 
 
-def test_threads_do_not_each_keep_the_memory_of_a_long_prompt(checkpoint):
-    env = os.environ | {"RAYON_NUM_THREADS": "16"}
-    env.pop("MALLOC_ARENA_MAX", None)
-    with serving(checkpoint, "--device", "cpu", env=env) as server:
+def test_threads_do_not_each_keep_the_memory_of_a_long_prompt(checkpoint, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; os.cpu_count = os.process_cpu_count = lambda: 16")
+    env = {name: value for name, value in os.environ.items() if name != "MALLOC_ARENA_MAX"}
+    with serving(checkpoint, "--device", "cpu", env=env | {"PYTHONPATH": f"{tmp_path}:{ROOT}"}) as server:
         api, sizes = psutil.Process(server.process.pid), []
+        with ThreadPoolExecutor(32) as pool:  # starts the server's threads, which then take turns
+            list(pool.map(lambda _: server.ok("/tokenize", {"prompt": "a b " * 500}), range(300)))
         for _ in range(60):
-            assert server.complete("a", max_tokens=1) and server.ok("/tokenize", {"prompt": "a b " * 16384})
+            server.ok("/tokenize", {"prompt": "a b " * 16384})
             sizes.append(api.memory_info().rss >> 20)
-    assert sizes[-1] - sizes[0] < 60, sizes
+    assert sizes[-1] - sizes[0] < 40, sizes
