@@ -10,6 +10,7 @@ Weights are random, and every sequence is new, so only a call's own prefixes are
 """
 
 import argparse
+import atexit
 import gc
 import random
 import statistics
@@ -66,6 +67,7 @@ def main() -> None:
     engine = llm._engine._engine
     model, bench = engine.worker.model, StepBench(engine, ceilings)
     gc.freeze()  # as the server's engine process does
+    atexit.register(gc.unfreeze)  # or Triton 3.9 reports the frozen objects as leaks
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}: ready in {time.perf_counter() - started:.0f} s")
 
     if "decode" in measures:

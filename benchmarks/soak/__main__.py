@@ -17,19 +17,25 @@ It prints its figures after each round, and exits with status 1 if any of these 
   coverage     By /metrics, there were preemptions, aborts, cache hits and, with speculation, accepted drafts.
   run          The run reaches its end, and the server then exits with status 0 on SIGTERM.
 
-The seed fixes the requests, but not how they interleave. The model needs a chat template.
+The seed fixes the requests, but not how they interleave. The model needs a chat template. With
+--load-format dummy it may be a config file, which gets a generated tokenizer that grammars can use.
 """
 
 import argparse
 import asyncio
+import json
 import math
+import shutil
 import signal
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from benchmarks.soak.run import Settings, Soak
 from benchmarks.soak.server import SoakError, serving
 from benchmarks.soak.verdict import Verdict
+from plait.server.tokenizer import Tokenizer
 
 
 def positive(text: str) -> int:
@@ -80,6 +86,15 @@ def parse(arguments: list[str]) -> tuple[str, list[str], Settings]:
     return own.pop("model"), flags, Settings(**own)
 
 
+def with_tokenizer(config: str, folder: Path) -> str:
+    """The server refuses grammars with a tokenizer that it generates itself, so this one is saved beside the config."""
+    tokenizer = Tokenizer.generate(json.loads(Path(config).read_text())["vocab_size"])
+    tokenizer.backend.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(tokenizer.chat_templates["default"])
+    shutil.copyfile(config, folder / "config.json")
+    return str(folder)
+
+
 async def soak(model: str, flags: list[str], settings: Settings, verdict: Verdict) -> None:
     task = asyncio.current_task()
     assert task is not None
@@ -101,7 +116,9 @@ def main() -> None:
     model, flags, settings = parse(sys.argv[1:])
     verdict = Verdict()
     try:
-        asyncio.run(soak(model, flags, settings, verdict))
+        with tempfile.TemporaryDirectory() as folder:
+            model = with_tokenizer(model, Path(folder)) if Path(model).is_file() else model
+            asyncio.run(soak(model, flags, settings, verdict))
     except* (SoakError, OSError) as errors:
         verdict.fail("run", repr(errors.exceptions[0]))
     except* (KeyboardInterrupt, asyncio.CancelledError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
 import gc
 import itertools
@@ -164,6 +165,7 @@ def run(options: EngineOptions, decode: str, prefill: str, context: int, as_json
     ceilings = Ceilings.measure(runtime.device, runtime.dtype, fp8=fp8)
     bench = StepBench(Engine(options), ceilings, profile=profile)
     gc.freeze()  # as the server's engine process does
+    atexit.register(gc.unfreeze)  # or Triton 3.9 reports the frozen objects as leaks
     card = torch.cuda.get_device_name() if runtime.device.type == "cuda" else "CPU"
     print(
         f"{card}: read {ceilings.bytes_per_second / 1e12:.3g} TB/s, {ceilings.flops_per_second / 1e12:.3g} TFLOP/s",
