@@ -1,6 +1,7 @@
 """A short run of benchmarks/soak, and the rules by which it judges."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -15,7 +16,9 @@ def soak(checkpoint, *flags):
     engine = ("--device", "cpu", "--dtype", "float32", "--max-num-batched-tokens", 128, "--max-num-seqs", 12)
     load = ("--concurrency", 12, "--cases", 12, "--prompt-tokens", 160, "--output-tokens", 12)
     command = [sys.executable, "-m", "benchmarks.soak", checkpoint, *engine, *load, *flags]
-    with subprocess.Popen(list(map(str, command)), cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+    # oneDNN keeps a kernel for each shape of product, and those take more requests to meet than these runs have.
+    env = os.environ | {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1"}
+    with subprocess.Popen(list(map(str, command)), cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
             output, _ = process.communicate(timeout=900)
         finally:
