@@ -124,7 +124,7 @@ def _stream(
         else:
             a, w = x_tiles.load([top, at]), tl.trans(w_tiles.load([edge, at]))
         acc = dot(a, w, acc)
-    if PDL:  # only now: launched earlier, the successors would be placed unevenly, and prefetch before the gap
+    if PDL:  # only now, which measures faster than at the start, and puts the successors' prefetch in the gap
         tl.extra.cuda.gdc_launch_dependents()
     target = out + (part * rows + m).to(tl.int64)[:, None] * N + n[None, :]
     tl.store(target, finish(acc, bias, n, N, part, RELU2), mask=(m[:, None] < rows) & (n[None, :] < N))
