@@ -101,3 +101,10 @@ class ForwardBatch:
     @property
     def rows(self) -> int:
         return self.tokens.shape[0]
+
+
+class WantedRows(NamedTuple):
+    """The rows of a step whose hidden states are needed."""
+
+    rows: Tensor  # int32 [n]
+    batch: ForwardBatch  # of those alone, for layers that treat each row alone: its sequences are still the step's

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from plait.layers.communicator import LayerCommunicator, RMSNorm
 from plait.layers.context import RowSplit
-from plait.layers.forward_batch import ForwardBatch
+from plait.layers.forward_batch import ForwardBatch, WantedRows
 from plait.layers.linear import Linear
 from plait.layers.loader import Dummy, Loader
 from plait.layers.mixer import Memory, Mixer, PartialSum, ScatterMode
@@ -50,46 +50,96 @@ class Model:
         self.embedding = load_share(loader, embedding, vocab_size, hidden, Dummy.EMBEDDING if head else Dummy.MATRIX)
         weight = load_head(loader, head, vocab_size, hidden) if head else self.embedding
         self.head = Linear(weight, None, self.runtime)
+        self._trailing = len(blocks)  # the first block after the last sequence mixer
+        while self._trailing and blocks[self._trailing - 1].mixer.scatter_mode is ScatterMode.ALL:
+            self._trailing -= 1
 
     def forward(self, batch: ForwardBatch, memory: Sequence[Memory], read: dict[Tap, Tensor] | None = None) -> Tensor:
         """The normalised hidden states [rows, hidden]; `memory` has each block's buffers.
 
         Each tap that is a key of `read` gets its activations [rows, hidden] as its value.
         """
-        ranks, output, residual, split = self.runtime.ranks, self._embed(batch), None, None
-        own = batch  # as a layer that treats each row alone sees it
+        ranks, split = self.runtime.ranks, None
         if ranks.context.size > 1 and batch.extends:
             split = RowSplit(batch, ranks.context, ranks.zigzag)
-            batch, own = replace(batch, split=split), split.local
-            output = (
-                PartialSum(split.own(output.parts[0])[None]) if isinstance(output, PartialSum) else split.own(output)
-            )
-        for index, (block, buffers) in enumerate(zip(self.blocks, memory, strict=True)):
-            mixer = block.mixer
-            x, residual = self.communicator.enter(output, residual, block.norm, mixer.scatter_mode, own)
-            if read:
-                self._note(read, index, x, residual)
-            if split is None or mixer.splits_context:
-                output = mixer.forward(x, batch, buffers)
-            elif mixer.scatter_mode is ScatterMode.ALL:
-                output = mixer.forward(x, own, buffers)
-            else:
-                parts = mixer.forward(split.gather(x), replace(batch, split=None), buffers).parts
-                output = PartialSum(split.own(parts.transpose(0, 1)).transpose(0, 1).contiguous())
-            if read and Tap(index, "output") in read:  # summed by torch, since no kernel may compile now
-                whole = PartialSum(output.parts.sum(0, keepdim=True, dtype=torch.float32).to(self.runtime.dtype))
-                output = read[Tap(index, "output")] = self.communicator.finish(whole, own)
-        hidden, residual = self.communicator.enter(output, residual, self.norm, ScatterMode.REPLICA, own)
-        if read:
-            self._note(read, len(self.blocks), hidden, residual)
+            batch = replace(batch, split=split)
+        hidden, _ = self._run_until(len(self.blocks), batch, memory, read)
         if split is None:
             return hidden
         if read:
             read.update({tap: split.gather(rows) for tap, rows in read.items()})
         return split.gather(hidden)
 
+    def narrows(self, batch: ForwardBatch) -> bool:
+        """Whether `begin` and `finish` may stand in for `forward`, to spare the trailing blocks the unwanted rows.
+
+        Decodes want all their rows, and ranks that share or exchange rows would each want different ones.
+        """
+        ranks = self.runtime.ranks
+        return bool(batch.extends) and self._trailing < len(self.blocks) and ranks.context.size == ranks.peers.size == 1
+
+    def begin(self, batch: ForwardBatch, memory: Sequence[Memory]) -> tuple[Tensor, Tensor]:
+        """Runs all that writes state or KV. Returns the first trailing mixer's input, and the residual."""
+        return self._run_until(self._trailing, batch, memory)
+
+    def finish(
+        self, x: Tensor, residual: Tensor, batch: ForwardBatch, memory: Sequence[Memory], wanted: WantedRows | None
+    ) -> Tensor:
+        """From what `begin` gave, the normalised hidden states of the `wanted` rows, or else of all."""
+        if wanted is not None:
+            x, residual, batch = x.index_select(0, wanted.rows), residual.index_select(0, wanted.rows), wanted.batch
+        if batch.rows:
+            for index in range(self._trailing, len(self.blocks)):
+                x, residual = self._enter(index + 1, self._mix(index, x, batch, memory[index]), residual, batch)
+        return x
+
     def logits(self, hidden: Tensor) -> Tensor:
         return join_logits(self.head(hidden, dtype=torch.float32), self.vocab_size, self.runtime.ranks.replica)
+
+    def _run_until(
+        self, stop: int, batch: ForwardBatch, memory: Sequence[Memory], read: dict[Tap, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The normalised rows and the residual in block `stop`, before its mixer."""
+        output, own = self._embed(batch), batch  # `own` is the batch as a layer that treats each row alone sees it
+        if (split := batch.split) is not None:
+            own = split.local
+            output = (
+                PartialSum(split.own(output.parts[0])[None]) if isinstance(output, PartialSum) else split.own(output)
+            )
+        x, residual = self._enter(0, output, None, own, read)
+        for index in range(stop):
+            output = self._mix(index, x, batch, memory[index])
+            if read and Tap(index, "output") in read:  # summed by torch, since no kernel may compile now
+                whole = PartialSum(output.parts.sum(0, keepdim=True, dtype=torch.float32).to(self.runtime.dtype))
+                output = read[Tap(index, "output")] = self.communicator.finish(whole, own)
+            x, residual = self._enter(index + 1, output, residual, own, read)
+        return x, residual
+
+    def _enter(
+        self,
+        index: int,
+        output: PartialSum | Tensor,
+        residual: Tensor | None,
+        batch: ForwardBatch,
+        read: dict[Tap, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The final norm counts as the block after the last."""
+        norm, mode = self.norm, ScatterMode.REPLICA
+        if index < len(self.blocks):
+            norm, mode = self.blocks[index].norm, self.blocks[index].mixer.scatter_mode
+        x, residual = self.communicator.enter(output, residual, norm, mode, batch)
+        if read:
+            self._note(read, index, x, residual)
+        return x, residual
+
+    def _mix(self, index: int, x: Tensor, batch: ForwardBatch, buffers: Memory) -> PartialSum:
+        mixer, split = self.blocks[index].mixer, batch.split
+        if split is None or mixer.splits_context:
+            return mixer.forward(x, batch, buffers)
+        if mixer.scatter_mode is ScatterMode.ALL:
+            return mixer.forward(x, split.local, buffers)
+        parts = mixer.forward(split.gather(x), replace(batch, split=None), buffers).parts
+        return PartialSum(split.own(parts.transpose(0, 1)).transpose(0, 1).contiguous())
 
     def _note(self, read: dict[Tap, Tensor], index: int, x: Tensor, residual: Tensor) -> None:
         if Tap(index, "residual") in read:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from plait.layers.forward_batch import RECORD_WIDTH, ForwardBatch, ForwardMode, GivenRows, Record, Sequences
+from plait.layers.forward_batch import RECORD_WIDTH, ForwardBatch, ForwardMode, GivenRows, Record, Sequences, WantedRows
 from plait.layers.kernels.gather import gather
 from plait.layers.kernels.launch import cdiv, power_of_2
 from plait.layers.loader import Runtime
 from plait.scheduler.span import Span
+from plait.scheduler.transfer import upload
 from plait.sizes import PAGE
 
 NO_STOPS = (0,) * (RECORD_WIDTH - len(Record._fields))
@@ -124,6 +126,16 @@ class BatchBuilder:
         )
         gather(batch, table, self.history, self.cursors, self.checkpoints)
         return batch
+
+    def narrow(self, batch: ForwardBatch, rows: Sequence[int]) -> WantedRows:
+        """Some real rows of the batch that was built last."""
+        # The count is copied rather than filled in, since kernels read it before they wait for their predecessors.
+        # It comes first so that it is aligned as in `build`, and nothing recompiles.
+        words = upload(array("i", (len(rows), *rows)), self._rows.device)
+        count, index = words[:1], words[1:]
+        tokens, positions, places = self._rows.index_select(1, index)
+        narrowed = replace(batch, tokens=tokens, positions=positions, places=places, real_rows=count, team_rows=count)
+        return WantedRows(index, narrowed)
 
 
 def _mode(decoding: bool, extending: bool) -> ForwardMode:

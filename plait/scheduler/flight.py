@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from plait.layers.forward_batch import GivenRows
 from plait.layers.kernels.logprobs import logprobs
@@ -20,7 +21,7 @@ from plait.scheduler.job import Job, SampleBuilder
 from plait.scheduler.policy import Plan, Work
 from plait.scheduler.scores import Packed
 from plait.scheduler.transfer import Fence, download, upload
-from plait.scheduler.worker import Worker
+from plait.scheduler.worker import Worker, select_rows
 
 SCORE_ROWS = 256
 """Prompt logprobs are computed from this many rows of logits at a time."""
@@ -58,11 +59,6 @@ class Flight:
         self._extends = [(work, jobs[work.request.id]) for work in plan.extends]
         for request in plan.seated:
             worker.history[request.seat, : len(request.tokens)] = upload(request.tokens, worker.device)
-        spans = [work.span for work in plan.decodes], [work.span for work in plan.extends]
-        taps = worker.model.taps
-        read = {taps[job.pooler.layer]: torch.empty(0) for _, job in self._extends if job.pooler}
-        batch, self._hidden = worker.forward(*spans, _given_rows(plan, worker), demands, read)
-
         self._works = self._decodes + self._extends
         self._guided = [(work, job) for work, job in self._works if job.guide is not None and work.samples]
         self.masked = any(job.is_masked(work) for work, job in self._guided)
@@ -72,6 +68,14 @@ class Flight:
         for work, _ in self._works:
             self.real_rows += work.span.count
             self._rows.extend(range(self.real_rows - work.samples, self.real_rows))
+
+        spans = [work.span for work in plan.decodes], [work.span for work in plan.extends]
+        taps = worker.model.taps
+        read = {taps[job.pooler.layer]: torch.empty(0) for _, job in self._extends if job.pooler}
+        scoring = any(work.request.scoring is not None for work in plan.extends)
+        wanted = None if scoring else self._rows
+        batch, hidden = worker.forward(*spans, _given_rows(plan, worker), demands, read, wanted)
+        self._hidden = select_rows(hidden, self._rows) if scoring else hidden  # of the rows that sample
         self.pad_rows = batch.rows - self.real_rows
 
         row = self.real_rows
@@ -80,7 +84,7 @@ class Flight:
             if job.pooler is not None:
                 job.pooler.add(work.span.context, read[taps[job.pooler.layer]][row : row + work.span.count])
             if work.request.scoring is not None:
-                self._score_prompt(work, row, work.request.scoring)
+                self._score_prompt(work, hidden[row:], work.request.scoring)
 
         self._tokens: NDArray[np.int32] = np.empty(0, np.int32)
         self._logprobs: Packed | None = None
@@ -95,14 +99,10 @@ class Flight:
             seats = upload(array("i", [span.seat for span in replays]), worker.device)
             worker.cursors.index_add_(0, seats, upload(array("i", [span.count for span in replays]), worker.device))
         if self._rows:
-            if self._rows[-1] == len(self._rows) - 1:
-                hidden = self._hidden[: len(self._rows)]
-            else:
-                hidden = self._hidden.index_select(0, upload(self._rows, worker.device))
-            logits = worker.logits(hidden).contiguous()
+            logits = worker.logits(self._hidden).contiguous()
             batch = builder.build(decodes, [pair for pair in self._extends if pair[0].samples])
             tokens, packed = choose(logits, batch, worker.history, worker.cursors)
-            drafts = drafter(batch.table, hidden) if drafter is not None else None
+            drafts = drafter(batch.table, self._hidden) if drafter is not None else None
             self._tokens = download(tokens)
             self._logprobs = None if packed is None else download(packed)
             self._drafts = download(drafts) if drafts is not None and self._guided else None
@@ -125,11 +125,11 @@ class Flight:
             yield work, job, tokens, None if self._logprobs is None else self._logprobs[row : row + len(tokens)]
             row += work.samples
 
-    def _score_prompt(self, work: Work, row: int, top: int) -> None:
+    def _score_prompt(self, work: Work, hidden: Tensor, top: int) -> None:
         span, worker = work.span, self._worker
         count = min(span.count, work.request.prompt_length - 1 - span.context)
         for done in range(0, count, SCORE_ROWS):
             rows, start = min(SCORE_ROWS, count - done), span.context + done
             targets = worker.history[span.seat, start + 1 : start + 1 + rows].clone()  # aligned, so nothing recompiles
-            packed = logprobs(worker.logits(self._hidden[row + done : row + done + rows]).contiguous(), targets, top)
+            packed = logprobs(worker.logits(hidden[done : done + rows]).contiguous(), targets, top)
             self._prompt_scores.append((work.request.scores, start, download(packed)))

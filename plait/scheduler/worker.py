@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -23,6 +24,7 @@ from plait.options import EngineOptions
 from plait.scheduler.builder import BatchBuilder, Demand, Shape
 from plait.scheduler.placement import shares_gpu
 from plait.scheduler.span import Limits, Span
+from plait.scheduler.transfer import upload
 from plait.scheduler.warmup import WarmUp, graph_shapes
 from plait.sizes import DEFAULT_SEATS, PAGE
 
@@ -31,6 +33,13 @@ log = logging.getLogger(__name__)
 DEFAULT_ROWS = {"cuda": 8192, "cpu": 1024}
 CPU_POOL = 4 * GIB
 GRAPH_BYTES = GIB // 2
+
+
+def select_rows(hidden: Tensor, rows: Sequence[int]) -> Tensor:
+    """`rows` ascend. If they are the first ones, as in a step of decodes, nothing is launched."""
+    if not rows or rows[-1] == len(rows) - 1:
+        return hidden[: len(rows)]
+    return hidden.index_select(0, upload(array("i", rows), hidden.device))
 
 
 class Worker:
@@ -88,8 +97,12 @@ class Worker:
         given: GivenRows | None = None,
         demands: Sequence[Demand] = (),
         read: dict[Tap, Tensor] | None = None,
+        wanted: Sequence[int] | None = None,
     ) -> tuple[ForwardBatch, Tensor]:
-        """Launches a step. Real rows start at row 0, in the spans' order; both results last until the next call."""
+        """Launches a step. Real rows start at row 0, in the spans' order; both results last until the next call.
+
+        With `wanted`, real rows in ascending order, the hidden states are those rows' alone.
+        """
         rows, decoding, extending = Shape.of(decodes, extends)
         eager = given is not None or bool(read)
         for (its_rows, its_decodes, its_extends), its_eager, _ in demands:
@@ -102,7 +115,10 @@ class Worker:
         )
         padded = None if eager else next(fitting, None)
         batch = self.builder.build(decodes, extends, padded, [demand.shape.rows for demand in demands], given)
-        return batch, self.runner.forward(batch, eager=padded is None, read=read)
+        if wanted is not None and not read and self.model.narrows(batch):
+            return batch, self.runner.forward(batch, eager=padded is None, wanted=self.builder.narrow(batch, wanted))
+        hidden = self.runner.forward(batch, eager=padded is None, read=read)
+        return batch, hidden if wanted is None else select_rows(hidden, wanted)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden)

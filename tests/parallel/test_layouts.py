@@ -77,6 +77,15 @@ def check_embeddings(driver, ranks):
     driver.check(*replies)
 
 
+def check_trailing_rows(driver, ranks):
+    """A prompt of two chunks. Tensor-parallel ranks narrow it alike; peers exchange rows, so they keep them all."""
+    last = driver.engine.worker.model.blocks[-1].mixer
+    with mock.patch.object(last, "forward", wraps=last.forward) as forward:
+        driver.check(driver.run(random_tokens(50, 7), 1))
+    narrowed = last.scatter_mode.name == "ALL" and ranks.peers.size == 1
+    assert [call.args[1].rows for call in forward.call_args_list] == ([1] if narrowed else [40, 10])
+
+
 def check_features(driver, ranks):
     """A cache hit, drafts, sampling and a grammar that one rank is slow to compile."""
     prompt = random_tokens(10, 2) * 8
@@ -102,6 +111,7 @@ def serve_all(ranks, folders, options):
         results[name] = {"limits": worker.limits}
         results[name]["logprobs"], results[name]["rows"] = counted(driver, ranks)
         check_embeddings(driver, ranks)
+        check_trailing_rows(driver, ranks)
         if name == "latent":
             results[name]["tokens"] = check_features(driver, ranks)
         if name == "pairs":

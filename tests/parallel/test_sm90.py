@@ -90,3 +90,28 @@ def test_serving_launches_no_variant_that_warm_up_has_not(sm90, tmp_path, compil
             team_rows = [1, rng.choice((0, rng.randint(1, 200))), sum(counts)]
             model.forward(builder.build(spans[:decodes], spans[decodes:], None, team_rows, given), warm.arena.memory)
     assert len(warmed) > 8 and seen == warmed
+
+
+def test_narrowed_rows_launch_no_variant_that_warm_up_has_not(sm90, tmp_path):
+    """On the last of two tensor-parallel ranks, on both sides of the fused kernel's limit."""
+    folder, seen = write_checkpoint(tmp_path, "latent", hybrid_override_pattern="M*-E"), set()
+    ranks = Ranks(replica=Alone(1, 2), team=Alone(1, 2))
+    model = load_model(EngineOptions(str(folder), device="cpu", dtype="bfloat16", max_model_len=256), ranks)
+    model.communicator.mailboxes, model.communicator.fused_rows = mailboxes(2, 64), 32
+    builder = BatchBuilder(model.runtime, 40, 200)
+    warm = WarmUp(model, Layout([block.mixer.buffers() for block in model.blocks]), builder, 200, 1 << 24)
+
+    def note(self, key, *args):
+        seen.add((self.__qualname__, key))
+        return mock.Mock(metadata=mock.Mock(shared=0))
+
+    with mock.patch.object(triton.JITFunction, "_do_compile", note), mock.patch.object(torch, "mm"):
+        for step in warm.steps():
+            warm.forward(*step)
+        warmed, batch = set(seen), builder.build([], [Span(0, 60, 0, array("i", [0]), 0)])
+        begun = model.begin(batch, warm.arena.memory)
+        for count in range(1, 41):
+            model.communicator.reductions.clear()
+            model.finish(*begun, batch, warm.arena.memory, builder.narrow(batch, range(count)))
+            assert model.communicator.reductions == {"fused" if count <= 32 else "collective": 2}
+    assert len(warmed) > 8 and seen == warmed

@@ -3,6 +3,7 @@
 import json
 import random
 import statistics
+from unittest import mock
 
 import pytest
 import torch
@@ -72,6 +73,33 @@ def test_trained_checkpoints(shared, name, options):
     driver.drain()
     assert max(mean_errors(folder, replies)) < MEAN_ERROR
     assert driver.stats.pad_rows > 0 and driver.stats.late_compilations == 0
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("name", ["nemotron-h-tiny", "nemotron-3-tiny"])
+def test_trailing_blocks_on_the_sampled_rows_alone(shared, name, eager):
+    """No prompt is scored. Only first tokens come from a prefill's narrowed rows, so they are judged apart."""
+    folder, replies, first, later = shared / "checkpoints" / name, [], [], []
+    driver = Driver(folder, **GPU, max_num_batched_tokens=64, enforce_eager=eager, enable_prefix_caching=False)
+    model = driver.engine.worker.model
+    with (
+        mock.patch.object(model, "begin", wraps=model.begin) as begin,
+        mock.patch.object(model, "finish", wraps=model.finish) as finish,
+    ):
+        for case in json.loads((folder / "expected.json").read_text()):
+            for more in (0, 5, 10):
+                replies.append(driver.submit(case["prompt"] + case["greedy"][:more], 6))
+                driver.step()
+        driver.drain()
+    assert {call.args[-1].batch.rows for call in finish.call_args_list} > {0, 1} and begin.called == eager
+    for reply in replies:
+        assert reply.error is None
+        logits = reference_logits(folder, reply.request.prompt + reply.tokens)[-7:-1]
+        errors = (torch.tensor(values(reply.logprobs)) - logits.log_softmax(1)[range(6), reply.tokens]).abs().tolist()
+        first += errors[:1]
+        later += errors[1:]
+    assert max(statistics.fmean(first), statistics.fmean(later)) < MEAN_ERROR
+    assert driver.stats.late_compilations == 0
 
 
 @pytest.mark.parametrize(

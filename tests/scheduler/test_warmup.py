@@ -59,9 +59,17 @@ def test_serving_launches_no_variant_that_warm_up_has_not(sm90, tmp_path, kind, 
         for step in warm.steps():
             warm.forward(*step)
         shapes = graph_shapes(seats, rows, runtime.decode_width)
-        for shape in shapes:
-            warm.model.forward(warm.builder.build([], [], shape), warm.arena.memory)
+        model, memory = warm.model, warm.arena.memory
+        for shape in shapes:  # as they are captured
+            batch = warm.builder.build([], [], shape)
+            (model.begin if model.narrows(batch) else model.forward)(batch, memory)
         warmed = set(seen)
+        for shape in (shape for shape in shapes if shape.extends):  # what follows a replay
+            batch = warm.builder.build([], [], shape)
+            model.finish(*model.begin(batch, memory), batch, memory, None)
+        begun = model.begin(batch, memory)
+        for count in range(seats * runtime.decode_width + 1):
+            assert len(model.finish(*begun, batch, memory, warm.builder.narrow(batch, range(count)))) == count
         for _ in range(60):
             decodes = rng.randint(0, seats - 1)
             extends = rng.randint(1, min(seats - decodes, 9))
