@@ -86,14 +86,16 @@ class StepBench:
         if on_gpu:
             working = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
             print(f"{name}: {working / 2**20:,.0f} MiB of activations outside graphs", file=sys.stderr)
-        experts = chosen_expert_bytes(self.model)
+        if experts := chosen_expert_bytes(self.model):  # only a scored prompt takes every row through trailing experts
+            self._prefill([self._request(length, 1, prompt_logprobs=0) for _ in range(batch)], name)
+            experts = chosen_expert_bytes(self.model)
         self._report_profile(name, lambda: self._prefill([self._request(length, 1) for _ in range(batch)], name), 1)
         self._drain()
         return Row(name, ms, self.ceilings.prefill_ms(self.model, batch, length, experts))
 
-    def _request(self, length: int, max_tokens: int) -> NewRequest:
+    def _request(self, length: int, max_tokens: int, prompt_logprobs: int | None = None) -> NewRequest:
         prompt = self._random.integers(self.limits.vocab_size, size=length).tolist()
-        return NewRequest(next(self._ids), prompt, Sampling(max_tokens))
+        return NewRequest(next(self._ids), prompt, Sampling(max_tokens, prompt_logprobs=prompt_logprobs))
 
     def _step(self) -> None:
         for output in self.engine.step().outputs:

@@ -3,11 +3,12 @@ import json
 import pytest
 
 from plait.bench import step
-from plait.bench.floor import Ceilings
+from plait.bench.floor import Ceilings, chosen_expert_bytes
 from plait.errors import PlaitError
 from plait.model.load import load_model
 from plait.options import EngineOptions
 from tests.support.checkpoints import write_checkpoint
+from tests.support.driver import Driver
 
 
 @pytest.fixture
@@ -37,6 +38,15 @@ def test_json_has_a_row_for_each_step_at_the_context_asked_for(options, capsys):
     assert [list(decode), decode["name"], prefill["name"]] == [["name", "ms", "floor_ms"], "decode 3", "prefill 2x70"]
     context = ((decode["floor_ms"] * 1e6 - 4 * LAYER_PARAMETERS - HEAD) / 3 - STATE) / KV
     assert context == pytest.approx(200, abs=2)
+
+
+def test_a_prefill_s_floor_counts_the_experts_of_all_rows_in_a_trailing_layer(tmp_path, monkeypatch):
+    monkeypatch.setattr(step, "PREFILL_SECONDS", 0.01)
+    engine = Driver(write_checkpoint(tmp_path, "moe", hybrid_override_pattern="ME")).engine
+    model, ceilings = engine.worker.model, Ceilings(1e3, 1e12)
+    floor = step.StepBench(engine, ceilings).prefill(1, 200).floor_ms
+    assert chosen_expert_bytes(model) > model.blocks[-1].mixer.cost().expert_bytes * 3  # more than one row's
+    assert floor == ceilings.prefill_ms(model, 1, 200, chosen_expert_bytes(model))
 
 
 @pytest.mark.parametrize(
