@@ -96,6 +96,14 @@ def step_size(dt: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.where(delta < low, low, tl.where(delta > high, high, delta))
 
 
+@triton.jit
+def state_shares(delta: tl.tensor, rate: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each token's weight in the state after steps delta [heads, tokens], and their decay. rate is A·log₂e."""
+    sums = tl.cumsum(delta, 1)
+    total = tl.max(sums, 1, keep_dims=True)
+    return tl.exp2((total - sums) * rate) * delta, tl.exp2(total * rate)
+
+
 def empty_unless(resumed: Tensor, state: Tensor) -> Tensor:
     """Position zero selects the empty state, whatever the slot holds."""
     return torch.where(resumed.view(-1, 1, 1, 1), state, 0)

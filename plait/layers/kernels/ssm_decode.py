@@ -4,21 +4,20 @@ The tail is a ring of the x, B and Δ that came after the checkpoint, token t in
 its tokens and evaluates the run from the checkpoint. If its first token, the one that is certain, completes a multiple
 of FOLD, the tail up to there is folded in. Drafts are never folded, so rejecting one only moves the cursor.
 
-One kernel does all that concerns the tail, so that the other has little to do but stream the checkpoints.
+One kernel works out each head's scalars, so that the other has little to do but stream the checkpoints and x.
 """
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch
-from plait.layers.kernels.launch import LOG2_E, cdiv, chain, dot, launch, power_of_2, tl, triton, uses_triton
+from plait.layers.kernels.launch import LOG2_E, cdiv, chain, dot, launch, power_of_2, prefetch, tl, triton, uses_triton
 from plait.layers.kernels.records import CACHED, FOLDED, RECORD, ROW, SLOT, TOKENS
-from plait.layers.kernels.ssm import StateSpace, empty_unless, step_size
+from plait.layers.kernels.ssm import StateSpace, empty_unless, state_shares, step_size
 from plait.layers.tuner import Tuner
 from plait.sizes import FOLD
 
@@ -31,7 +30,6 @@ class Tails(NamedTuple):
 
 class TailConfig(NamedTuple):
     warps: int
-    strip: int  # a thread serves up to this many channels of one head
 
 
 class DecodeConfig(NamedTuple):
@@ -41,13 +39,15 @@ class DecodeConfig(NamedTuple):
     registers: int
 
 
-TAIL_CANDIDATES = (TailConfig(4, 8), TailConfig(2, 8), TailConfig(4, 4), TailConfig(4, 2))
+TAIL_CANDIDATES = (TailConfig(2), TailConfig(4))
 CANDIDATES = (
     DecodeConfig(64, 64, 4, 128),
     DecodeConfig(64, 128, 4, 128),
     DecodeConfig(64, 32, 4, 128),
     DecodeConfig(64, 32, 4, 168),
 )
+
+FETCHED = 24 << 20  # bytes of checkpoints that start to load while the first kernel runs
 
 
 def tail_length(decode_width: int) -> int:
@@ -81,109 +81,89 @@ def ssm_decode_twin(
 
 
 @triton.jit
-def _shares(delta: tl.tensor, rate: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each entry's weight in the state after steps delta [threads, entries], and their decay. rate is A·log₂e."""
-    sums = tl.cumsum(delta, 1)
-    total = tl.max(sums, 1, keep_dims=True)
-    return tl.exp2((total - sums) * rate) * delta, tl.exp2(total * rate)
+def _fetch(states: tl.tensor, state_stride: tl.tensor, table: tl.tensor, ahead: tl.tensor, SIZE: tl.constexpr) -> None:
+    """Shares out among the programs a request to the L2 cache for the first `ahead` sequences' checkpoints."""
+    line: tl.constexpr = 1024 // states.dtype.element_ty.primitive_bitwidth
+    lines: tl.constexpr = (SIZE + line - 1) // line
+    program = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
+    programs = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)
+    for start in range(program * 128, ahead * lines, programs * 128):
+        slot = tl.load(table + start // lines * RECORD + SLOT).to(tl.int64)
+        prefetch(states + slot * state_stride + tl.minimum(start % lines + tl.arange(0, 128), lines - 1) * line)
 
 
-@triton.jit
-def _overlaps(b: tl.tensor, c_at: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """B·C for each row of b. Reading C once for each row spares an exchange between threads."""
-    return tl.sum(b * tl.load(tl.broadcast_to(c_at, b.shape), mask=inside, other=0).to(tl.float32), 1)
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["ahead"])
 def _tail(
     xbc: tl.tensor, dt: tl.tensor, A: tl.tensor, D: tl.tensor, dt_bias: tl.tensor, tail_x: tl.tensor, tail_b: tl.tensor,
-    tail_delta: tl.tensor, partial: tl.tensor, factors: tl.tensor, table: tl.tensor, dt_stride: tl.tensor,
+    tail_delta: tl.tensor, cs: tl.tensor, weights: tl.tensor, decays: tl.tensor, table: tl.tensor, dt_stride: tl.tensor,
     tail_stride: tl.tensor, delta_stride: tl.tensor, low: tl.tensor, high: tl.tensor,
+    states: tl.tensor, state_stride: tl.tensor, ahead: tl.tensor,
     H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr, LENGTH: tl.constexpr,
-    FOLD: tl.constexpr, BLOCK_W: tl.constexpr, THREADS: tl.constexpr, STRIP: tl.constexpr, BLOCK_N: tl.constexpr,
-    PDL: tl.constexpr,
+    FOLD: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_X: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Appends to the tail, and leaves in partial [sequences, WIDTH, H·P + G·N] y without the checkpoint's term, and C.
+    """Appends to the tail, and works out the scalars of y = decay·S·C + Σ_j weight[j]·x[j].
 
-    factors [sequences, WIDTH + 1 + FOLD, H] gets the checkpoint's decay up to each new token and then, for a fold,
-    its decay up to the fold and the weight of each entry of the tail.
+    weights [sequences, WIDTH + 1, H, LENGTH] and decays [sequences, WIDTH + 1, H] get them for each new token, and
+    last those of a fold. cs [sequences, WIDTH, G, N] gets C in float32, so that it loads as the checkpoint does.
     """
-    strips: tl.constexpr = H // G * P // STRIP
-    blocks: tl.constexpr = (strips + THREADS - 1) // THREADS
+    blocks: tl.constexpr = (H // G + BLOCK_H - 1) // BLOCK_H
     row_width: tl.constexpr = H * P + 2 * G * N
     group, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     i, s = tl.program_id(1), tl.program_id(2).to(tl.int64)  # a program serves new token i of sequence s
     record = table + s * RECORD
     row, slot = tl.load(record + ROW).to(tl.int64), tl.load(record + SLOT).to(tl.int64)
     tokens, cached, folded = tl.load(record + TOKENS), tl.load(record + CACHED), tl.load(record + FOLDED)
-    # Each thread works out its head's scalars, which is quicker than sharing them. Spare threads repeat the last.
-    strip = group * strips + tl.minimum(block * THREADS + tl.arange(0, THREADS), strips - 1)[:, None]
-    head, channel, leads = (
-        strip // (P // STRIP),
-        strip * STRIP + tl.arange(0, STRIP)[None, :],
-        strip % (P // STRIP) == 0,
-    )
+    first_head = group * (H // G) + block * BLOCK_H
+    end_head = tl.minimum(first_head + BLOCK_H, (group + 1) * (H // G))
+    head = tl.minimum(first_head + tl.arange(0, BLOCK_H), end_head - 1)[:, None]  # spare rows repeat the last
     rate, skip, bias = tl.load(A + head) * LOG2_E, tl.load(D + head), tl.load(dt_bias + head)
-    n, j = tl.arange(0, BLOCK_N)[None, :], tl.arange(0, LENGTH)
-    tail_x += slot * tail_stride + channel
-    tail_b += slot * tail_stride + group * N + n
-    tail_delta += slot * delta_stride + head
 
     # The run from the checkpoint on is the old entries, which earlier steps left, and then this step's tokens up to i.
-    # Its first `count` entries are folded now, and y gets their term from the checkpoint.
-    first, count = cached - folded, (cached + 1) // FOLD * FOLD - folded
-    ring, old = (folded + j) & (LENGTH - 1), j < first
-    old_x = tl.load(tail_x[:, None] + ring[None, :, None] * (H * P), mask=old[None, :, None], other=0)
-    old_b = tl.load(tail_b + ring[:, None] * (G * N), mask=old[:, None] & (n < N), other=0)
-    old_delta = tl.load(tail_delta + ring[None, :] * H, mask=old[None, :], other=0)
-    old_shares, old_decay = _shares(old_delta, rate)
+    n, j, first = tl.arange(0, BLOCK_N)[None, :], tl.arange(0, LENGTH), cached - folded
+    ring, old, new, own = (folded + j) & (LENGTH - 1), j < first, (j >= first) & (j <= first + i), j == first + i
+    tail_b += slot * tail_stride + ring[:, None] * (G * N) + group * N + n
+    tail_delta += slot * delta_stride + ring[None, :] * H + head
+    b = tl.load(tail_b, mask=old[:, None] & (n < N), other=0)
+    delta = tl.load(tail_delta, mask=old[None, :], other=0)
+    if PDL:
+        _fetch(states, state_stride, table, ahead, H * P * N)
     chain(PDL)
     if i >= tokens:
         return
-    k = tl.arange(0, BLOCK_W)
-    inputs, new = xbc + (row + k) * row_width, k <= i
-    new_x = tl.load(inputs[None, :, None] + channel[:, None], mask=new[None, :, None], other=0)
-    new_b = tl.load(inputs[:, None] + H * P + group * N + n, mask=new[:, None] & (n < N), other=0)
-    c_at = xbc + (row + i) * row_width + H * P + (G + group) * N + n
+    inputs, rows, channel = xbc + (row + i) * row_width, row + j - first, first_head * P + tl.arange(0, BLOCK_X)
+    x = tl.load(inputs + channel, mask=channel < end_head * P)
+    b += tl.load(xbc + rows[:, None] * row_width + H * P + group * N + n, mask=new[:, None] & (n < N), other=0)
+    raw = tl.load(dt + rows[None, :] * dt_stride + head, mask=new[None, :], other=0).to(tl.float32)
+    c_at = inputs + H * P + (G + group) * N + n
     c = tl.load(c_at, mask=n < N, other=0)
-    raw = tl.load(dt + (row + k[None, :]) * dt_stride + head, mask=new[None, :], other=0).to(tl.float32)
-    new_delta = tl.where(new[None, :], step_size(raw + bias, low, high), 0)
-    new_shares, new_decay = _shares(new_delta, rate)
-    old_weights = old_shares * tl.where(j < count, 0, _overlaps(old_b, c_at, n < N))[None, :]
-    new_weights = new_shares * tl.where(first + k < count, 0, _overlaps(new_b, c_at, n < N))[None, :]
-    new_weights += tl.where(k[None, :] == i, skip, 0)
-    y = tl.sum(old_weights[:, :, None] * old_x, 1) * new_decay + tl.sum(new_weights[:, :, None] * new_x, 1)
+    c_rows = tl.load(tl.broadcast_to(c_at, b.shape), mask=n < N, other=0)  # spares an exchange between threads
+    tail_x += slot * tail_stride + ((cached + i) & (LENGTH - 1)) * (H * P)
+    tl.store(tail_x + channel, x, mask=channel < end_head * P)
+    tl.store(cs + ((s * WIDTH + i) * G + group) * N + n, c, mask=(n < N) & (block == 0))
+    delta = tl.where(new[None, :], step_size(raw + bias, low, high), delta)
+    tl.store(tail_delta, delta, mask=own[None, :])
+    tl.store(tail_b, b, mask=own[:, None] & (n < N) & (block == 0))
 
-    ring, own = (cached + k) & (LENGTH - 1), k == i
-    tl.store(tail_x[:, None] + ring[None, :, None] * (H * P), new_x, mask=own[None, :, None])
-    tl.store(tail_b + ring[:, None] * (G * N), new_b, mask=own[:, None] & (n < N) & (block == 0))
-    tl.store(tail_delta + ring[None, :] * H, new_delta, mask=own[None, :] & leads)
-    partial += (s * WIDTH + i) * (H * P + G * N)
-    factors += s * (WIDTH + 1 + FOLD) * H + head
-    tl.store(partial + channel, y)
-    tl.store(partial + H * P + group * N + n, c, mask=(n < N) & (block == 0))
-    decay = old_decay * new_decay
-    if count > 0:
-        old_folds, new_folds = (old & (j < count))[None, :], (first + k < count)[None, :]
-        rest = tl.sum(tl.where(old_folds, 0, old_delta), 1) + tl.sum(tl.where(new_folds, 0, new_delta), 1)
-        decay = tl.exp2(rest[:, None] * rate)
-        if i == 0:
-            old_shares, old_decay = _shares(tl.where(old_folds, old_delta, 0), rate)
-            new_shares, new_decay = _shares(tl.where(new_folds, new_delta, 0), rate)
-            tl.store(factors + WIDTH * H, old_decay * new_decay, mask=leads)
-            tl.store(factors + (WIDTH + 1 + j[None, :]) * H, old_shares * new_decay, mask=leads & old_folds)
-            tl.store(factors + (WIDTH + 1 + first + k[None, :]) * H, new_shares, mask=leads & new_folds)
-    tl.store(factors + i * H, decay, mask=leads)
+    # The first `count` entries are folded now, and y gets their term from the checkpoint.
+    count, at = (cached + 1) // FOLD * FOLD - folded, (s * (WIDTH + 1) + i) * H + head
+    shares, decay = state_shares(tl.where(j[None, :] < count, 0, delta), rate)
+    shares = shares * tl.sum(b.to(tl.float32) * c_rows, 1)[None, :] + tl.where(own[None, :], skip, 0)
+    tl.store(weights + at * LENGTH + j[None, :], shares)
+    tl.store(decays + at, decay)
+    if (count > 0) & (i == 0):
+        shares, decay = state_shares(tl.where(j[None, :] < count, delta, 0), rate)
+        tl.store(weights + (at + WIDTH * H) * LENGTH + j[None, :], shares)
+        tl.store(decays + at + WIDTH * H, decay)
 
 
 @triton.jit
 def _checkpoint(
-    states: tl.tensor, tail_x: tl.tensor, tail_b: tl.tensor, partial: tl.tensor, factors: tl.tensor, out: tl.tensor,
-    table: tl.tensor, state_stride: tl.tensor, tail_stride: tl.tensor,
+    states: tl.tensor, tail_x: tl.tensor, tail_b: tl.tensor, cs: tl.tensor, weights: tl.tensor, decays: tl.tensor,
+    out: tl.tensor, table: tl.tensor, state_stride: tl.tensor, tail_stride: tl.tensor,
     H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr, LENGTH: tl.constexpr,
     FOLD: tl.constexpr, BLOCK: tl.constexpr, PIECE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Folds, and adds the checkpoint's term to y. A group's heads share C, so its channels are one flat run of rows."""
+    """Folds, and sums y. A group's heads share C, so its channels are one flat run of rows."""
     size: tl.constexpr = H // G * P
     blocks: tl.constexpr = (size + BLOCK - 1) // BLOCK
     pieces: tl.constexpr = (N + PIECE - 1) // PIECE
@@ -193,9 +173,13 @@ def _checkpoint(
     tokens, cached, folded = tl.load(record + TOKENS), tl.load(record + CACHED), tl.load(record + FOLDED)
     member, n = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK), tl.arange(0, PIECE)[None, :]
     channel, inside = group * size + member, (member < size) | (size % BLOCK == 0)
+    head, j = channel // P, tl.arange(0, LENGTH)[None, :]
+    first, count, ring = cached - folded, (cached + 1) // FOLD * FOLD - folded, (folded + j) & (LENGTH - 1)
     cells = states + slot * state_stride + channel[:, None] * N + n
-    factors += s * (WIDTH + 1 + FOLD) * H + channel // P
-    count = (cached + 1) // FOLD * FOLD - folded
+    tail_x += slot * tail_stride + (ring * (H * P) + channel[:, None])
+    cs += (s * WIDTH * G + group) * N
+    weights += s * (WIDTH + 1) * H * LENGTH
+    decays += s * (WIDTH + 1) * H
 
     # Compiled twice, so that the matrix units' layout, which a fold needs, costs the other steps nothing.
     for folds in tl.static_range(2):
@@ -204,33 +188,36 @@ def _checkpoint(
             for k in tl.static_range(pieces):
                 mask = inside[:, None] & (k * PIECE + n < N) & (folded > 0)
                 state += (tl.load(cells + k * PIECE, mask=mask, other=0, eviction_policy="evict_first"),)
+            x = tl.load(tail_x, mask=inside[:, None] & (j < first), other=0, eviction_policy="evict_first")
             chain(PDL)
+            x += tl.load(tail_x, mask=inside[:, None] & (j >= first) & (j < first + tokens), other=0)
             if folds:
-                j = tl.arange(0, FOLD)
-                ring, taken = slot * tail_stride, inside[:, None] & (j < count)[None, :]
-                entry = (folded + j) % LENGTH
-                x = tl.load(tail_x + ring + entry[None, :] * (H * P) + channel[:, None], mask=taken, other=0)
-                weighted = x * tl.load(factors[:, None] + (WIDTH + 1 + j[None, :]) * H, mask=taken, other=0)
+                shares = tl.load(weights + (WIDTH * H + head[:, None]) * LENGTH + j, mask=inside[:, None], other=0)
+                weighted = tl.where(j < count, shares * x, 0)
                 # Two products, of the leading bits and of the rest, keep the weights from being rounded to 16 bits.
                 leading = weighted.to(x.dtype)
                 trailing = (weighted - leading).to(x.dtype)
-                kept, old, state = tl.load(factors + WIDTH * H, mask=inside)[:, None], state, ()
+                kept, old, state = tl.load(decays + WIDTH * H + head, mask=inside)[:, None], state, ()
+                entry = tl.arange(0, LENGTH)[:, None]
+                b_at = tail_b + slot * tail_stride + ((folded + entry) & (LENGTH - 1)) * (G * N) + group * N + n
                 for k in tl.static_range(pieces):
-                    b_at = tail_b + ring + entry[:, None] * (G * N) + group * N + k * PIECE + n
-                    b = tl.load(b_at, mask=(j < count)[:, None] & (k * PIECE + n < N), other=0)
+                    b = tl.load(b_at + k * PIECE, mask=(entry < count) & (k * PIECE + n < N), other=0)
                     state += (dot(trailing, b, dot(leading, b, kept * old[k])),)
                 for k in tl.static_range(pieces):
                     tl.store(cells + k * PIECE, state[k], mask=inside[:, None] & (k * PIECE + n < N))
 
             y: tl.tuple = ()
             for i in tl.static_range(WIDTH):
-                real, source = inside & (i < tokens), partial + (s * WIDTH + i) * (H * P + G * N)
-                rest, decay = tl.load(source + channel, mask=real), tl.load(factors + i * H, mask=real)
-                products = tl.zeros([BLOCK, PIECE], tl.float32)
+                real = inside & (i < tokens)
+                shares = tl.load(weights + (i * H + head[:, None]) * LENGTH + j, mask=real[:, None], other=0)
+                decay, products = tl.load(decays + i * H + head, mask=real), tl.zeros([BLOCK, PIECE], tl.float32)
                 for k in tl.static_range(pieces):
-                    c_at = tl.broadcast_to(source + H * P + group * N + k * PIECE + n, [BLOCK, PIECE])
+                    c_at = tl.broadcast_to(cs + i * G * N + k * PIECE + n, [BLOCK, PIECE])
                     products += state[k].to(tl.float32) * tl.load(c_at, mask=k * PIECE + n < N, other=0)
-                y += (rest + decay * tl.sum(products, 1),)
+                carried, terms = decay * tl.sum(products, 1), shares * x  # x last, since no load may pass its barrier
+                if i + 1 < WIDTH:  # a later draft's x may not be finite
+                    terms = tl.where(j <= first + i, terms, 0)
+                y += (carried + tl.sum(terms, 1),)
             for i in tl.static_range(WIDTH):  # only now, since no load may pass a store
                 tl.store(out + (row + i) * (H * P) + channel, y[i], mask=inside & (i < tokens))
 
@@ -250,29 +237,29 @@ def ssm_decode(
         ssm_decode_twin(space, xbc, dt, states, tails, out, batch)
         return
     table, width, length = batch.decodes.table, batch.decode_width, tails.x.shape[1]
-    size, block_n = space.heads // space.groups * space.head_size, power_of_2(space.state_size)
-    partial = space.A.new_empty(len(table), width, out.shape[1] + space.groups * space.state_size)
-    factors = space.A.new_empty(len(table), width + 1 + FOLD, space.heads)
+    members, block_n = space.heads // space.groups, power_of_2(space.state_size)
+    cs = space.A.new_empty(len(table), width, space.groups, space.state_size)
+    weights, decays = (space.A.new_empty(len(table), width + 1, space.heads, size) for size in (length, 1))
     sizes = {**space.sizes, "WIDTH": width, "LENGTH": length, "FOLD": FOLD}
     shape, bucket = (*space.sizes.values(), xbc.itemsize, states.itemsize, width), power_of_2(len(table))
+    block_h, ahead = min(power_of_2(members), 16), min(FETCHED // (states.nbytes // len(states)), len(table))
 
     def tail(config: TailConfig) -> None:
-        strip, threads = math.gcd(config.strip, space.head_size), 32 * config.warps
         launch(
-            _tail, (space.groups * cdiv(size, strip * threads), width, len(table)),
-            xbc, dt, space.A, space.D, space.dt_bias, *tails, partial, factors, table,
-            dt.stride(0), tails.x.stride(0), tails.delta.stride(0), *space.limits, **sizes, BLOCK_W=power_of_2(width),
-            THREADS=threads, STRIP=strip, BLOCK_N=block_n, num_warps=config.warps,
+            _tail, (space.groups * cdiv(members, block_h), width, len(table)),
+            xbc, dt, space.A, space.D, space.dt_bias, *tails, cs, weights, decays, table,
+            dt.stride(0), tails.x.stride(0), tails.delta.stride(0), *space.limits, states, states.stride(0), ahead,
+            **sizes, BLOCK_H=block_h, BLOCK_X=power_of_2(block_h * space.head_size), BLOCK_N=block_n,
+            num_warps=config.warps,
         )  # fmt: skip
 
     def checkpoint(config: DecodeConfig) -> None:
         launch(
-            _checkpoint, (space.groups * cdiv(size, config.channels), len(table)),
-            states, tails.x, tails.b, partial, factors, out, table, states.stride(0), tails.x.stride(0),
+            _checkpoint, (space.groups * cdiv(members * space.head_size, config.channels), len(table)),
+            states, tails.x, tails.b, cs, weights, decays, out, table, states.stride(0), tails.x.stride(0),
             **sizes, BLOCK=config.channels, PIECE=min(config.piece, max(block_n, 16)), num_warps=config.warps,
             maxnreg=config.registers if space.state_size <= 128 else 255,
         )  # fmt: skip
 
-    fitting = [config for config in TAIL_CANDIDATES if config.strip * length <= 128]  # registers
-    tuner.run("ssm_tail", shape, bucket, fitting, tail)
+    tuner.run("ssm_tail", shape, bucket, TAIL_CANDIDATES, tail)
     tuner.run("ssm_checkpoint", shape, bucket, CANDIDATES, checkpoint)

@@ -86,6 +86,10 @@ def test_scan_and_decode_match_the_recurrence(device, width, twin):
     check(random_space(4, 20, 24, 2, device), torch.float32, width, 1e-4, [{"twin": twin}], long=200 * twin)
 
 
+def test_heads_that_the_copy_engine_cannot_address_and_a_group_shared_among_programs(device):
+    check(random_space(18, 3, 6, 1, device), torch.float32, 1, 1e-4, [{}])
+
+
 @pytest.mark.parametrize("twin", [False, True])
 def test_a_float16_checkpoint_stays_within_its_rounding(device, twin):
     check(random_space(2, 16, 16, 1, device), torch.float32, 1, 2e-3, [{"twin": twin, "state_dtype": torch.float16}])
