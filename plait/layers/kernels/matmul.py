@@ -10,20 +10,31 @@ is a candidate too, except in deterministic mode: there, every output is summed 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from plait.layers.kernels.activation import activate, activate_twin, relu2
-from plait.layers.kernels.launch import cdiv, chain, dot, is_hopper, launch, power_of_2, tl, triton, uses_triton
+from plait.layers.kernels.launch import (
+    cdiv,
+    chain,
+    dot,
+    is_hopper,
+    launch,
+    power_of_2,
+    prefetch,
+    tl,
+    triton,
+    uses_triton,
+)
 from plait.layers.tuner import Tuner
 
 
 class Tiles(NamedTuple):
     m: int  # 0 is cuBLAS, and 1 the kernel for one row
-    n: int = 0
+    n: int = 0  # cuBLAS: as a batch of this many blocks of outputs, for which it may choose better tiles
     k: int = 0
     warps: int = 4
     stages: int = 3
@@ -33,6 +44,7 @@ class Tiles(NamedTuple):
 
 
 CUBLAS, TALL, LARGE = Tiles(0), Tiles(128, 128, 64, 4, 6, 1, 1), Tiles(128, 256, 64, 8, 4, 1, 1)
+WIDE = Tiles(128, 384, 64, 8, 3, copy_engine=1)  # has a kernel of its own
 
 PREFETCHED = 8 << 20  # bytes of W: about what the memory can deliver in the gap between two products
 
@@ -92,9 +104,7 @@ def _prefetch(rows: tl.tensor, runs: tl.tensor) -> None:
     """Asks the L2 cache for every other run of 128 weights, so that the memory stays busy with those between."""
     lines = rows[:, None] + tl.arange(0, 2)[None, :] * 64
     for run in range(runs):
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines + run * 256], tl.int32, False, 1
-        )
+        prefetch(lines + run * 256)
 
 
 @triton.jit(do_not_specialize=["rows", "runs"])
@@ -157,10 +167,39 @@ def _tiled(
         out.store([part, m, n + BLOCK_N // 2], right.reshape(1, BLOCK_M, BLOCK_N // 2))
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _wide(
+    x: tl.tensor, w: tl.tensor, w_rest: tl.tensor, bias: tl.tensor, out: tl.tensor, out_rest: tl.tensor,
+    rows: tl.tensor, N: tl.tensor, K: tl.constexpr,
+    RELU2: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile, of two thirds and the rest: it can fill the GPU once where a power of two would take a second wave.
+
+    K is a constant, or else ptxas would wait after every product. Pieces narrower than these are slow.
+    """
+    rest: tl.constexpr = BLOCK_N // 3
+    tiles_m = tl.cdiv(rows, BLOCK_M)
+    m, n = tl.program_id(0) % tiles_m * BLOCK_M, tl.program_id(0) // tiles_m * BLOCK_N
+    left, right = tl.zeros([BLOCK_M, 2 * rest], tl.float32), tl.zeros([BLOCK_M, rest], tl.float32)
+    follow(PDL)
+    for k in range(0, K, BLOCK_K):
+        a, w_left, w_right = x.load([m, k]), w.load([n, k]), w_rest.load([n + 2 * rest, k])
+        left, right = dot(a, tl.trans(w_left), left), dot(a, tl.trans(w_right), right)
+    out.store([m, n], finish(left, bias, n + tl.arange(0, 2 * rest), N, 0, RELU2).to(out.dtype))
+    n += 2 * rest
+    out_rest.store([m, n], finish(right, bias, n + tl.arange(0, rest), N, 0, RELU2).to(out.dtype))
+
+
 @functools.cache
 def multiprocessors() -> int:
     driver = triton.runtime.driver.active
     return int(driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"])
+
+
+def _describe(tensor: Tensor, *tile: int) -> Any:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor.from_tensor(tensor, list(tile))
 
 
 def multiply(
@@ -172,7 +211,10 @@ def multiply(
         out = x.new_empty(tiles.parts, rows, N, dtype=dtype if tiles.parts == 1 else torch.float32)
     if tiles.m == 0:
         wider = {} if out.dtype == x.dtype else {"out_dtype": out.dtype}
-        if tiles.parts == 1:
+        if tiles.n:
+            w, blocks = weight.unflatten(0, (tiles.n, -1)), out[0].unflatten(1, (tiles.n, -1)).transpose(0, 1)
+            torch.bmm(x.expand(tiles.n, rows, K), w.mT, out=blocks, **wider)
+        elif tiles.parts == 1:
             torch.mm(x, weight.T, out=out[0], **wider)
         else:
             a, w = (matrix.unflatten(1, (tiles.parts, -1)).transpose(0, 1) for matrix in (x, weight))
@@ -191,16 +233,18 @@ def multiply(
     options = {"RELU2": relu2, "BLOCK_M": tiles.m, "BLOCK_N": tiles.n, "BLOCK_K": tiles.k}
     options |= {"num_warps": tiles.warps, "num_stages": tiles.stages}
     grid = (cdiv(rows, tiles.m), cdiv(N, tiles.n), tiles.parts)
+    if tiles == WIDE:
+        widths = 2 * tiles.n // 3, tiles.n // 3
+        ws, outs = [_describe(weight, n, tiles.k) for n in widths], [_describe(out[0], tiles.m, n) for n in widths]
+        launch(_wide, (grid[0] * grid[1],), _describe(x, tiles.m, tiles.k), *ws, bias, *outs, rows, N, K, **options)
+        return out
     described = [None, None]
     if tiles.resident or tiles.copy_engine:
-        from triton.tools.tensor_descriptor import TensorDescriptor
-
-        describe = TensorDescriptor.from_tensor
-        described = [describe(x, [tiles.m, tiles.k]), describe(weight, [tiles.n, tiles.k])]
+        described = [_describe(x, tiles.m, tiles.k), _describe(weight, tiles.n, tiles.k)]
     if tiles.resident:
         launch(
             _tiled, (min(grid[0] * grid[1] * grid[2], multiprocessors() * tiles.resident),), *described, bias,
-            describe(out, [1, tiles.m, tiles.n // 2]), rows, N, K, PARTS=tiles.parts, **options,
+            _describe(out, 1, tiles.m, tiles.n // 2), rows, N, K, PARTS=tiles.parts, **options,
         )  # fmt: skip
     else:
         wanted = round(PREFETCHED / (N * tiles.parts * 128 * x.itemsize)) if grid[0] == 1 else 0
@@ -219,8 +263,11 @@ def candidates(rows: int, N: int, K: int, itemsize: int, split: bool, relu2: boo
     two, four = (2, 4) if split and K >= 2048 else (1, 1)
     if rows == 256 and two > 1 and K % 16 == 0:  # left to split by itself, cuBLAS sums the parts in another kernel
         return CUBLAS._replace(parts=two), CUBLAS
-    if rows > 128:
+    if rows > 512:
         return (CUBLAS, LARGE, TALL) if relu2 else (CUBLAS,)
+    if rows > 128:  # a few waves of tiles, so much depends on how well the last one is filled
+        blocked = [CUBLAS._replace(n=count) for count in (2, 4) if N > 8192 and N % (8 * count) == 0]
+        return (CUBLAS, LARGE, TALL, WIDE) if relu2 else (CUBLAS, *blocked)
     if rows == 128:
         return CUBLAS, TALL._replace(parts=four), Tiles(128, 64, 64, 4, 4, four, 2)
     deep, broad = Tiles(64, 64, 128, 4, 6, two, copy_engine=1), Tiles(64, 128, 64, 4, 4, four, copy_engine=1)

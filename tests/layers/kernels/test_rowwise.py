@@ -65,9 +65,19 @@ def test_activations(device, dtype, width, gated):
 @pytest.mark.parametrize(("rows", "m", "copy_engine"), [(1, 1, 0), (19, 16, 0), (19, 16, 1), (19, 0, 0)])
 def test_matmul_with_ragged_edges(device, rows, m, copy_engine, relu2, parts):
     x, weight, bias = (torch.randn(shape, device=device) for shape in ((rows, 108), (40, 108), (40,)))
-    tiles = matmul.Tiles(m, 32, 32, parts=parts, copy_engine=copy_engine)
+    tiles = matmul.Tiles(m, 32 if m else 0, 32, parts=parts, copy_engine=copy_engine)
     actual = matmul.multiply(tiles, x, weight, bias, relu2, torch.float32, None).sum(0)
     assert relative_error(actual, matmul.matmul_twin(x.double(), weight.double(), bias.double(), relu2=relu2)) < 1e-5
+
+
+@pytest.mark.parametrize("tiles", [matmul.WIDE, matmul.CUBLAS._replace(n=4)], ids=str)
+def test_matmul_in_blocks_of_outputs(device, tiles):
+    x, weight, bias = (torch.randn(shape, device=device) for shape in ((130, 72), (680, 72), (680,)))
+    if device.type == "cuda":  # a wide tile of float32 would not fit in shared memory
+        x, weight, bias = x.half(), weight.half(), bias.half()
+    actual = matmul.multiply(tiles, x, weight, bias, True, x.dtype, None)[0]
+    expected = matmul.matmul_twin(x.double(), weight.double(), bias.double(), relu2=True)
+    assert relative_error(actual, expected) < max(2 * torch.finfo(x.dtype).eps, 1e-5)
 
 
 @pytest.mark.gpu
