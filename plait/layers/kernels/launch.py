@@ -116,12 +116,6 @@ def chain(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Asks the L2 cache for the line of 128 bytes at each pointer. Only for NVIDIA's GPUs."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
-
-
-@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """acc + a·b, with float32 operands multiplied in full rather than as TF32."""
     return tl.dot(a, b, acc, input_precision="ieee")

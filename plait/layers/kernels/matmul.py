@@ -17,18 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait.layers.kernels.activation import activate, activate_twin, relu2
-from plait.layers.kernels.launch import (
-    cdiv,
-    chain,
-    dot,
-    is_hopper,
-    launch,
-    power_of_2,
-    prefetch,
-    tl,
-    triton,
-    uses_triton,
-)
+from plait.layers.kernels.launch import cdiv, chain, dot, is_hopper, launch, power_of_2, tl, triton, uses_triton
 from plait.layers.tuner import Tuner
 
 
@@ -104,7 +93,9 @@ def _prefetch(rows: tl.tensor, runs: tl.tensor) -> None:
     """Asks the L2 cache for every other run of 128 weights, so that the memory stays busy with those between."""
     lines = rows[:, None] + tl.arange(0, 2)[None, :] * 64
     for run in range(runs):
-        prefetch(lines + run * 256)
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines + run * 256], tl.int32, False, 1
+        )
 
 
 @triton.jit(do_not_specialize=["rows", "runs"])
@@ -263,11 +254,13 @@ def candidates(rows: int, N: int, K: int, itemsize: int, split: bool, relu2: boo
     two, four = (2, 4) if split and K >= 2048 else (1, 1)
     if rows == 256 and two > 1 and K % 16 == 0:  # left to split by itself, cuBLAS sums the parts in another kernel
         return CUBLAS._replace(parts=two), CUBLAS
-    if rows > 512:
-        return (CUBLAS, LARGE, TALL) if relu2 else (CUBLAS,)
-    if rows > 128:  # a few waves of tiles, so much depends on how well the last one is filled
-        blocked = [CUBLAS._replace(n=count) for count in (2, 4) if N > 8192 and N % (8 * count) == 0]
-        return (CUBLAS, LARGE, TALL, WIDE) if relu2 else (CUBLAS, *blocked)
+    if rows > 128 and relu2:
+        # TALL can equal WIDE in the tuner's short runs, but loads more, which tells once power is the limit.
+        one_wave = 0.9 < cdiv(rows, WIDE.m) * cdiv(N, WIDE.n) / multiprocessors() <= 1
+        return CUBLAS, LARGE, WIDE if one_wave else TALL
+    if rows > 128:
+        few_waves = rows <= 512 and N > 8192
+        return CUBLAS, *(CUBLAS._replace(n=count) for count in (2, 4) if few_waves and N % (8 * count) == 0)
     if rows == 128:
         return CUBLAS, TALL._replace(parts=four), Tiles(128, 64, 64, 4, 4, four, 2)
     deep, broad = Tiles(64, 64, 128, 4, 6, two, copy_engine=1), Tiles(64, 128, 64, 4, 4, four, copy_engine=1)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch
-from plait.layers.kernels.launch import LOG2_E, cdiv, chain, dot, launch, power_of_2, prefetch, tl, triton, uses_triton
+from plait.layers.kernels.launch import LOG2_E, cdiv, chain, dot, launch, power_of_2, tl, triton, uses_triton
 from plait.layers.kernels.records import CACHED, FOLDED, RECORD, ROW, SLOT, TOKENS
 from plait.layers.kernels.ssm import StateSpace, empty_unless, state_shares, step_size
 from plait.layers.tuner import Tuner
@@ -39,15 +39,13 @@ class DecodeConfig(NamedTuple):
     registers: int
 
 
-TAIL_CANDIDATES = (TailConfig(2), TailConfig(4))
+TAIL_CANDIDATES = (TailConfig(4), TailConfig(2))
 CANDIDATES = (
     DecodeConfig(64, 64, 4, 128),
     DecodeConfig(64, 128, 4, 128),
     DecodeConfig(64, 32, 4, 128),
     DecodeConfig(64, 32, 4, 168),
 )
-
-FETCHED = 24 << 20  # bytes of checkpoints that start to load while the first kernel runs
 
 
 def tail_length(decode_width: int) -> int:
@@ -81,23 +79,10 @@ def ssm_decode_twin(
 
 
 @triton.jit
-def _fetch(states: tl.tensor, state_stride: tl.tensor, table: tl.tensor, ahead: tl.tensor, SIZE: tl.constexpr) -> None:
-    """Shares out among the programs a request to the L2 cache for the first `ahead` sequences' checkpoints."""
-    line: tl.constexpr = 1024 // states.dtype.element_ty.primitive_bitwidth
-    lines: tl.constexpr = (SIZE + line - 1) // line
-    program = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
-    programs = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)
-    for start in range(program * 128, ahead * lines, programs * 128):
-        slot = tl.load(table + start // lines * RECORD + SLOT).to(tl.int64)
-        prefetch(states + slot * state_stride + tl.minimum(start % lines + tl.arange(0, 128), lines - 1) * line)
-
-
-@triton.jit(do_not_specialize=["ahead"])
 def _tail(
     xbc: tl.tensor, dt: tl.tensor, A: tl.tensor, D: tl.tensor, dt_bias: tl.tensor, tail_x: tl.tensor, tail_b: tl.tensor,
     tail_delta: tl.tensor, cs: tl.tensor, weights: tl.tensor, decays: tl.tensor, table: tl.tensor, dt_stride: tl.tensor,
     tail_stride: tl.tensor, delta_stride: tl.tensor, low: tl.tensor, high: tl.tensor,
-    states: tl.tensor, state_stride: tl.tensor, ahead: tl.tensor,
     H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr, LENGTH: tl.constexpr,
     FOLD: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_X: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -125,8 +110,6 @@ def _tail(
     tail_delta += slot * delta_stride + ring[None, :] * H + head
     b = tl.load(tail_b, mask=old[:, None] & (n < N), other=0)
     delta = tl.load(tail_delta, mask=old[None, :], other=0)
-    if PDL:
-        _fetch(states, state_stride, table, ahead, H * P * N)
     chain(PDL)
     if i >= tokens:
         return
@@ -242,15 +225,14 @@ def ssm_decode(
     weights, decays = (space.A.new_empty(len(table), width + 1, space.heads, size) for size in (length, 1))
     sizes = {**space.sizes, "WIDTH": width, "LENGTH": length, "FOLD": FOLD}
     shape, bucket = (*space.sizes.values(), xbc.itemsize, states.itemsize, width), power_of_2(len(table))
-    block_h, ahead = min(power_of_2(members), 16), min(FETCHED // (states.nbytes // len(states)), len(table))
 
     def tail(config: TailConfig) -> None:
+        block_h = min(power_of_2(members), 16)
         launch(
             _tail, (space.groups * cdiv(members, block_h), width, len(table)),
             xbc, dt, space.A, space.D, space.dt_bias, *tails, cs, weights, decays, table,
-            dt.stride(0), tails.x.stride(0), tails.delta.stride(0), *space.limits, states, states.stride(0), ahead,
-            **sizes, BLOCK_H=block_h, BLOCK_X=power_of_2(block_h * space.head_size), BLOCK_N=block_n,
-            num_warps=config.warps,
+            dt.stride(0), tails.x.stride(0), tails.delta.stride(0), *space.limits, **sizes, BLOCK_H=block_h,
+            BLOCK_X=power_of_2(block_h * space.head_size), BLOCK_N=block_n, num_warps=config.warps,
         )  # fmt: skip
 
     def checkpoint(config: DecodeConfig) -> None:
