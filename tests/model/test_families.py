@@ -117,7 +117,7 @@ def test_dummy_weights_spread_tokens_over_the_experts_at_full_depth(tmp_path):
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
     engine = start(tmp_path, load_format="dummy", max_num_batched_tokens=64)
-    complete(engine, random_tokens(64, 4096), Sampling(max_tokens=1))
+    complete(engine, random_tokens(64, 4096), Sampling(max_tokens=1, prompt_logprobs=0))  # every row in every layer
     layers = [block.mixer for block in engine.worker.model.blocks if isinstance(block.mixer, MoE)]
     assert [layer.counts.sum() for layer in layers] == [64 * 6] * 23
     evenly = 128 * (1 - (1 - 6 / 128) ** 64)
