@@ -1,4 +1,7 @@
-"""The least time that any engine could take for a step: its bytes read once, or its matrix products done once."""
+"""A step's floor: the time to read its bytes once, or to do its matrix products once.
+
+It takes every row through every block, although a prefill can spare the trailing ones the rows that do not sample.
+"""
 
 from __future__ import annotations
 

@@ -67,7 +67,7 @@ class Worker:
         if on_gpu:
             activations = WarmUp(self.model, layout, self.builder, max_rows, torch.cuda.mem_get_info()[0]).run()
         logits = 4 * 4 * max(seats * runtime.decode_width, 256) * self.model.vocab_size
-        if graphs:  # each keeps its result, which with a prefill is two tensors
+        if graphs:  # each keeps its result, which with a prefill may be two tensors
             kept = sum(s.rows * (1 + bool(s.extends)) for s in graph_shapes(seats, max_rows, runtime.decode_width))
             activations += kept * self.model.hidden * runtime.dtype.itemsize
         (pool,) = ranks.lockstep.least(self._pool_bytes(options, activations + logits))

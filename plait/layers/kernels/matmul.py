@@ -164,7 +164,7 @@ def _wide(
     rows: tl.tensor, N: tl.tensor, K: tl.constexpr,
     RELU2: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile, of two thirds and the rest: it can fill the GPU once where a power of two would take a second wave.
+    """One tile as two products, 256 and 128 wide. It can fill the GPU once where 256 would take a second wave.
 
     K is a constant, or else ptxas would wait after every product. Pieces narrower than these are slow.
     """

@@ -88,8 +88,8 @@ def _tail(
 ) -> None:  # fmt: skip
     """Appends to the tail, and works out the scalars of y = decay·S·C + Σ_j weight[j]·x[j].
 
-    weights [sequences, WIDTH + 1, H, LENGTH] and decays [sequences, WIDTH + 1, H] get them for each new token, and
-    last those of a fold. cs [sequences, WIDTH, G, N] gets C in float32, so that it loads as the checkpoint does.
+    weights [sequences, WIDTH + 1, H, LENGTH] and decays [sequences, WIDTH + 1, H] get each new token's, and at index
+    WIDTH a fold's. cs [sequences, WIDTH, G, N] gets C in float32, so that it loads as the checkpoint does.
     """
     blocks: tl.constexpr = (H // G + BLOCK_H - 1) // BLOCK_H
     row_width: tl.constexpr = H * P + 2 * G * N
@@ -197,7 +197,8 @@ def _checkpoint(
                 for k in tl.static_range(pieces):
                     c_at = tl.broadcast_to(cs + i * G * N + k * PIECE + n, [BLOCK, PIECE])
                     products += state[k].to(tl.float32) * tl.load(c_at, mask=k * PIECE + n < N, other=0)
-                carried, terms = decay * tl.sum(products, 1), shares * x  # x last, since no load may pass its barrier
+                # x is used last: it changes layout behind a barrier, which would hold up the loads above.
+                carried, terms = decay * tl.sum(products, 1), shares * x
                 if i + 1 < WIDTH:  # a later draft's x may not be finite
                     terms = tl.where(j <= first + i, terms, 0)
                 y += (carried + tl.sum(terms, 1),)

@@ -117,7 +117,7 @@ def _scan(
             delta, sums, shares = tl.load(scalars + t), tl.load(scalars + CHUNK + t), tl.load(scalars + 2 * CHUNK + t)
             kept = tl.exp2(tl.load(scalars + 2 * CHUNK - 1))
 
-            # Both are rounded before any product, so that one fence serves them on their way to the matrix units.
+            # Both are rounded before any product, so that they share a barrier on their way to the matrix units.
             before, weighted = state.to(x.dtype), (x * shares[:, None]).to(x.dtype)
             weights = dot(c, tl.trans(b), tl.zeros([CHUNK, CHUNK], tl.float32))
             y = dot(c, before, tl.zeros([CHUNK, BLOCK_P], tl.float32))
