@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from plait.layers.kernels.activation import activate, activate_twin, relu2
-from plait.layers.kernels.launch import cdiv, chain, is_hopper, launch, power_of_2, tl, triton, uses_triton
+from plait.layers.kernels.launch import cdiv, chain, describe, is_hopper, launch, power_of_2, tl, triton, uses_triton
 from plait.layers.kernels.matmul import finish, follow, multiprocessors
 from plait.layers.packed import E4M3, E4M3_MAX, Format, Matrix, Packed
 from plait.layers.tuner import Tuner
@@ -113,13 +113,10 @@ def _multiply(
         if relu2:
             activate(out, gated=False)
         return
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    describe = TensorDescriptor.from_tensor
     programs = min(cdiv(rows, tiles.m) * cdiv(N, tiles.n), multiprocessors() if codes.is_cuda else 2)
     launch(
-        _fp8_tiled, (programs,), describe(codes, [tiles.m, _DEPTH]), scales, describe(weight.codes, [tiles.n, _DEPTH]),
-        weight.row_scales, bias, describe(out, [tiles.m, tiles.n // 2]), rows, N, K,
+        _fp8_tiled, (programs,), describe(codes, tiles.m, _DEPTH), scales, describe(weight.codes, tiles.n, _DEPTH),
+        weight.row_scales, bias, describe(out, tiles.m, tiles.n // 2), rows, N, K,
         RELU2=relu2, BLOCK_M=tiles.m, BLOCK_N=tiles.n, BLOCK_K=_DEPTH, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
 

@@ -51,6 +51,13 @@ def is_hopper() -> bool:
     return bool(target.backend == "cuda" and target.arch >= 90)
 
 
+def describe(tensor: torch.Tensor, *tile: int) -> Any:
+    """What a kernel needs to load or store tiles of this shape with the tensor copy engine."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor.from_tensor(tensor, list(tile))
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Launches `kernel`. One with a `PDL` parameter may start while its predecessor runs: see `chain`."""
     options.setdefault("enable_fp_fusion", True)  # the default until Triton 3.10

@@ -10,14 +10,25 @@ is a candidate too, except in deterministic mode: there, every output is summed 
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from plait.layers.kernels.activation import activate, activate_twin, relu2
-from plait.layers.kernels.launch import cdiv, chain, dot, is_hopper, launch, power_of_2, tl, triton, uses_triton
+from plait.layers.kernels.launch import (
+    cdiv,
+    chain,
+    describe,
+    dot,
+    is_hopper,
+    launch,
+    power_of_2,
+    tl,
+    triton,
+    uses_triton,
+)
 from plait.layers.tuner import Tuner
 
 
@@ -187,12 +198,6 @@ def multiprocessors() -> int:
     return int(driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"])
 
 
-def _describe(tensor: Tensor, *tile: int) -> Any:
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    return TensorDescriptor.from_tensor(tensor, list(tile))
-
-
 def multiply(
     tiles: Tiles, x: Tensor, weight: Tensor, bias: Tensor | None, relu2: bool, dtype: torch.dtype, out: Tensor | None
 ) -> Tensor:
@@ -226,16 +231,16 @@ def multiply(
     grid = (cdiv(rows, tiles.m), cdiv(N, tiles.n), tiles.parts)
     if tiles == WIDE:
         widths = 2 * tiles.n // 3, tiles.n // 3
-        ws, outs = [_describe(weight, n, tiles.k) for n in widths], [_describe(out[0], tiles.m, n) for n in widths]
-        launch(_wide, (grid[0] * grid[1],), _describe(x, tiles.m, tiles.k), *ws, bias, *outs, rows, N, K, **options)
+        ws, outs = [describe(weight, n, tiles.k) for n in widths], [describe(out[0], tiles.m, n) for n in widths]
+        launch(_wide, (grid[0] * grid[1],), describe(x, tiles.m, tiles.k), *ws, bias, *outs, rows, N, K, **options)
         return out
     described = [None, None]
     if tiles.resident or tiles.copy_engine:
-        described = [_describe(x, tiles.m, tiles.k), _describe(weight, tiles.n, tiles.k)]
+        described = [describe(x, tiles.m, tiles.k), describe(weight, tiles.n, tiles.k)]
     if tiles.resident:
         launch(
             _tiled, (min(grid[0] * grid[1] * grid[2], multiprocessors() * tiles.resident),), *described, bias,
-            _describe(out, 1, tiles.m, tiles.n // 2), rows, N, K, PARTS=tiles.parts, **options,
+            describe(out, 1, tiles.m, tiles.n // 2), rows, N, K, PARTS=tiles.parts, **options,
         )  # fmt: skip
     else:
         wanted = round(PREFETCHED / (N * tiles.parts * 128 * x.itemsize)) if grid[0] == 1 else 0

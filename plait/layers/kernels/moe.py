@@ -16,7 +16,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from plait.layers.kernels.activation import activate, activate_twin
-from plait.layers.kernels.launch import cdiv, chain, dot, launch, power_of_2, tl, triton, uses_triton
+from plait.layers.kernels.launch import cdiv, chain, describe, dot, launch, power_of_2, tl, triton, uses_triton
 from plait.layers.kernels.route import Routes
 from plait.layers.tuner import Tuner
 
@@ -142,9 +142,7 @@ def project(
     depth = tiles.depth * 2 // x.element_size()
     operand = weights
     if tma := bool(tiles.copy_engine) and inputs * x.element_size() % 16 == 0:
-        from triton.tools.tensor_descriptor import TensorDescriptor
-
-        operand = TensorDescriptor.from_tensor(weights.flatten(0, 1), [tiles.outputs, depth])
+        operand = describe(weights.flatten(0, 1), tiles.outputs, depth)
     launch(
         _grouped_kernel,
         (most_tiles(routes, tiles.rows) * cdiv(outputs, tiles.outputs),),
