@@ -31,11 +31,18 @@ def compiling_for_sm90():
         kernels.append(kernel)
         return kernel
 
+    def always(tensor):
+        return True
+
+    def swap(old, new):
+        for name, module in list(sys.modules.items()):
+            if name.startswith("plait.") and vars(module).get("uses_triton") is old:
+                module.uses_triton = new
+
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
         stack.enter_context(mock.patch.object(triton.JITFunction, "run", compile_instead))
-        for name, module in list(sys.modules.items()):
-            if name.startswith("plait.") and vars(module).get("uses_triton") is uses_triton:
-                stack.enter_context(mock.patch.object(module, "uses_triton", lambda tensor: True))
+        swap(uses_triton, always)
+        stack.callback(swap, always, uses_triton)  # also in the modules that are first imported meanwhile
         stack.callback(launch.is_hopper.cache_clear)
         yield kernels
