@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from plait.layers.kernels import matmul
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driver import Driver, random_tokens, values
 from tests.support.packed import FIXTURES, dequantised_copy
@@ -49,6 +50,20 @@ def mean_errors(folder, replies):
     return statistics.fmean(prefill), statistics.fmean(decode)
 
 
+def output_errors(folder, replies):
+    """With no prompt scored, only first tokens come from a prefill's narrowed rows, so they are judged apart."""
+    first, later = [], []
+    for reply in replies:
+        assert reply.error is None
+        count = len(reply.tokens)
+        logits = reference_logits(folder, reply.request.prompt + reply.tokens)[-count - 1 : -1]
+        errors = (torch.tensor(values(reply.logprobs)) - logits.log_softmax(1)[range(count), reply.tokens]).abs()
+        first += errors[:1].tolist()
+        later += errors[1:].tolist()
+    print(f"mean logprob error: first tokens {statistics.fmean(first):.4f}, later {statistics.fmean(later):.4f}")
+    return statistics.fmean(first), statistics.fmean(later)
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -78,8 +93,7 @@ def test_trained_checkpoints(shared, name, options):
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize("name", ["nemotron-h-tiny", "nemotron-3-tiny"])
 def test_trailing_blocks_on_the_sampled_rows_alone(shared, name, eager):
-    """No prompt is scored. Only first tokens come from a prefill's narrowed rows, so they are judged apart."""
-    folder, replies, first, later = shared / "checkpoints" / name, [], [], []
+    folder, replies = shared / "checkpoints" / name, []
     driver = Driver(folder, **GPU, max_num_batched_tokens=64, enforce_eager=eager, enable_prefix_caching=False)
     model = driver.engine.worker.model
     with (
@@ -92,13 +106,7 @@ def test_trailing_blocks_on_the_sampled_rows_alone(shared, name, eager):
                 driver.step()
         driver.drain()
     assert {call.args[-1].batch.rows for call in finish.call_args_list} > {0, 1} and begin.called == eager
-    for reply in replies:
-        assert reply.error is None
-        logits = reference_logits(folder, reply.request.prompt + reply.tokens)[-7:-1]
-        errors = (torch.tensor(values(reply.logprobs)) - logits.log_softmax(1)[range(6), reply.tokens]).abs().tolist()
-        first += errors[:1]
-        later += errors[1:]
-    assert max(statistics.fmean(first), statistics.fmean(later)) < MEAN_ERROR
+    assert max(output_errors(folder, replies)) < MEAN_ERROR
     assert driver.stats.late_compilations == 0
 
 
@@ -118,6 +126,26 @@ def test_real_widths_on_the_tuned_path(tmp_path, kind, shape):
     replies = [driver.submit(random_tokens(n, n), 36, prompt_logprobs=0, temperature=1.0) for n in (3, 70, 200)]
     driver.drain()
     assert max(mean_errors(folder, replies)) < MEAN_ERROR
+
+
+def test_narrowed_rows_and_the_wide_tile_at_real_widths(tmp_path):
+    """One step of 480 rows, for which the tuner may pick the wide tile in Nano-4B's MLP. Here it has no other."""
+    shape = REAL | NANO_4B | {"num_attention_heads": 40, "hybrid_override_pattern": "M-*-"}
+    folder, candidates = write_checkpoint(tmp_path, "dense", **shape, dtype="bfloat16"), matmul.candidates
+    if matmul.WIDE not in candidates(512, shape["intermediate_size"], shape["hidden_size"], 2, False, True, False):
+        pytest.skip("the wide tile does not fit this GPU")
+
+    def only_wide(*shape):
+        return (matmul.WIDE,) if matmul.WIDE in candidates(*shape) else candidates(*shape)
+
+    with mock.patch.object(matmul, "candidates", only_wide):
+        driver = Driver(folder, **GPU, max_num_batched_tokens=512, enable_prefix_caching=False, enforce_eager=True)
+        with mock.patch.object(matmul, "multiply", wraps=matmul.multiply) as multiply:
+            replies = [driver.submit(random_tokens(40, seed), 4, temperature=1.0, seed=seed) for seed in range(12)]
+            driver.drain()
+    ups = [(call.args[0], len(call.args[1])) for call in multiply.call_args_list if call.args[4]]
+    assert ups[0] == (matmul.WIDE, 480) and ups[1][1] <= 16
+    assert max(output_errors(folder, replies)) < MEAN_ERROR
 
 
 @pytest.mark.parametrize("name", ["modelopt-fp8", "modelopt-nvfp4", "auto-round-w4a16-asym"])
