@@ -49,7 +49,8 @@ def test_changing_rows_and_a_late_rank(tmp_path):
 
 
 def forward(ranks, folder):
-    model, tokens = load_model(EngineOptions(str(folder), device="cpu", max_model_len=8), ranks), [11, 300, 45]
+    options = EngineOptions(str(folder), device="cpu", dtype="float32", max_model_len=8)
+    model, tokens = load_model(options, ranks), [11, 300, 45]
     communicator, builder = model.communicator, BatchBuilder(model.runtime, 1, 4)
     communicator.mailboxes, communicator.fused_rows = map_mailboxes(ranks.replica, folder, model.hidden), 4
     arena = Arena(Layout([block.mixer.buffers() for block in model.blocks]), 2, model.runtime.device)
