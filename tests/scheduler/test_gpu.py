@@ -55,7 +55,8 @@ def output_errors(folder, replies):
     first, later = [], []
     for reply in replies:
         assert reply.error is None
-        count = len(reply.tokens)
+        count = reply.request.sampling.max_tokens
+        assert len(reply.tokens) == count
         logits = reference_logits(folder, reply.request.prompt + reply.tokens)[-count - 1 : -1]
         errors = (torch.tensor(values(reply.logprobs)) - logits.log_softmax(1)[range(count), reply.tokens]).abs()
         first += errors[:1].tolist()
