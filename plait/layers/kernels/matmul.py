@@ -10,6 +10,7 @@ is a candidate too, except in deterministic mode: there, every output is summed 
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait.layers.kernels.activation import activate, activate_twin, relu2
+from plait.layers.kernels.fitted_matmul import MOST_ROWS, fitted_matmul
 from plait.layers.kernels.launch import (
     cdiv,
     chain,
@@ -34,17 +36,19 @@ from plait.layers.tuner import Tuner
 
 class Tiles(NamedTuple):
     m: int  # 0 is cuBLAS, and 1 the kernel for one row
-    n: int = 0  # cuBLAS: as a batch of this many blocks of outputs, for which it may choose better tiles
+    n: int = 0  # cuBLAS: above 0, it takes a tile that is fitted to the GPU and at most this wide
     k: int = 0
     warps: int = 4
     stages: int = 3
     parts: int = 1
     resident: int = 0  # above 0: the tiled kernel, with this many programs on each multiprocessor
     copy_engine: int = 0  # whether the streaming kernel loads with it, as the tiled one always does
+    paired: int = 0  # whether two fitted tiles share their loads of W
 
 
 CUBLAS, TALL, LARGE = Tiles(0), Tiles(128, 128, 64, 4, 6, 1, 1), Tiles(128, 256, 64, 8, 4, 1, 1)
 WIDE = Tiles(128, 384, 64, 8, 3, copy_engine=1)  # has a kernel of its own
+FITTED = Tiles(0, 336)
 
 PREFETCHED = 8 << 20  # bytes of W: about what the memory can deliver in the gap between two products
 
@@ -207,14 +211,11 @@ def multiply(
         out = x.new_empty(tiles.parts, rows, N, dtype=dtype if tiles.parts == 1 else torch.float32)
     if tiles.m == 0:
         wider = {} if out.dtype == x.dtype else {"out_dtype": out.dtype}
-        if tiles.n:
-            w, blocks = weight.unflatten(0, (tiles.n, -1)), out[0].unflatten(1, (tiles.n, -1)).transpose(0, 1)
-            torch.bmm(x.expand(tiles.n, rows, K), w.mT, out=blocks, **wider)
-        elif tiles.parts == 1:
-            torch.mm(x, weight.T, out=out[0], **wider)
-        else:
+        if tiles.parts > 1:
             a, w = (matrix.unflatten(1, (tiles.parts, -1)).transpose(0, 1) for matrix in (x, weight))
             torch.bmm(a, w.mT, out=out, **wider)
+        elif not (tiles.n and fitted_matmul(x, weight, out[0], tiles.n, paired=bool(tiles.paired))):
+            torch.mm(x, weight.T, out=out[0], **wider)
         if bias is not None:
             out[0] += bias
         if relu2:
@@ -259,13 +260,8 @@ def candidates(rows: int, N: int, K: int, itemsize: int, split: bool, relu2: boo
     two, four = (2, 4) if split and K >= 2048 else (1, 1)
     if rows == 256 and two > 1 and K % 16 == 0:  # left to split by itself, cuBLAS sums the parts in another kernel
         return CUBLAS._replace(parts=two), CUBLAS
-    if rows > 128 and relu2:
-        # TALL can equal WIDE in the tuner's short runs, but loads more, which tells once power is the limit.
-        one_wave = 0.9 < cdiv(rows, WIDE.m) * cdiv(N, WIDE.n) / multiprocessors() <= 1
-        return CUBLAS, LARGE, WIDE if one_wave else TALL
     if rows > 128:
-        few_waves = rows <= 512 and N > 8192
-        return CUBLAS, *(CUBLAS._replace(n=count) for count in (2, 4) if few_waves and N % (8 * count) == 0)
+        return _for_many_rows(rows, N, relu2)
     if rows == 128:
         return CUBLAS, TALL._replace(parts=four), Tiles(128, 64, 64, 4, 4, four, 2)
     deep, broad = Tiles(64, 64, 128, 4, 6, two, copy_engine=1), Tiles(64, 128, 64, 4, 4, four, copy_engine=1)
@@ -284,6 +280,22 @@ def candidates(rows: int, N: int, K: int, itemsize: int, split: bool, relu2: boo
     parts = cdiv(K, 8192) if split else 1
     vectors = [Tiles(1, n, 256 * warps, warps, 1, parts) for n, warps in ((2, 1), (1, 2), (4, 8), (1, 4))]
     return *(tiles for tiles in vectors if tiles.n * K / parts / tiles.warps <= 8192), first  # those in 128 registers
+
+
+def _for_many_rows(rows: int, N: int, relu2: bool) -> tuple[Tiles, ...]:
+    """The tuner's runs are too short to meet the limit on power, so tiles that lose only under it are left out."""
+
+    def waves(tiles: Tiles) -> float:
+        return cdiv(rows, tiles.m) * cdiv(N, tiles.n) / multiprocessors()
+
+    fused: tuple[Tiles, ...] = (LARGE, WIDE if 0.9 < waves(WIDE) <= 1 else TALL) if relu2 else ()
+    if rows > MOST_ROWS or triton.runtime.driver.active.get_current_target().arch != 90:
+        return CUBLAS, *fused
+    if rows == 256:
+        return CUBLAS, FITTED._replace(n=168, paired=1), FITTED, *fused
+    if waves(LARGE) < 0.9 * math.ceil(waves(LARGE)):
+        fused = fused[1:]
+    return FITTED, FITTED._replace(paired=1), CUBLAS, *fused
 
 
 def _in_one_order(rows: int, N: int) -> tuple[Tiles, ...]:

@@ -70,8 +70,8 @@ def test_matmul_with_ragged_edges(device, rows, m, copy_engine, relu2, parts):
     assert relative_error(actual, matmul.matmul_twin(x.double(), weight.double(), bias.double(), relu2=relu2)) < 1e-5
 
 
-@pytest.mark.parametrize("tiles", [matmul.WIDE, matmul.CUBLAS._replace(n=4)], ids=str)
-def test_matmul_in_blocks_of_outputs(device, tiles):
+@pytest.mark.parametrize("tiles", [matmul.WIDE, matmul.FITTED], ids=["wide", "too few outputs for a fitted tile"])
+def test_matmul_in_wide_tiles(device, tiles):
     x, weight, bias = (torch.randn(shape, device=device) for shape in ((130, 72), (680, 72), (680,)))
     if device.type == "cuda":  # a wide tile of float32 would not fit in shared memory
         x, weight, bias = x.half(), weight.half(), bias.half()
