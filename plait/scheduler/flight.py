@@ -22,6 +22,7 @@ from plait.scheduler.policy import Plan, Work
 from plait.scheduler.scores import Packed
 from plait.scheduler.transfer import Fence, download, upload
 from plait.scheduler.worker import Worker, select_rows
+from plait.sizes import FOLD
 
 SCORE_ROWS = 256
 """Prompt logprobs are computed from this many rows of logits at a time."""
@@ -55,7 +56,9 @@ class Flight:
 
     def __init__(self, worker: Worker, plan: Plan, jobs: Mapping[int, Job], demands: Sequence[Demand] = ()) -> None:
         self._worker = worker
-        self._decodes = [(work, jobs[work.request.id]) for work in plan.decodes]
+        # Those that fold go last, so that the L2 cache can put off some of their writes until the next product.
+        decodes = sorted(plan.decodes, key=lambda work: (work.span.context + 1) % FOLD == 0)
+        self._decodes = [(work, jobs[work.request.id]) for work in decodes]
         self._extends = [(work, jobs[work.request.id]) for work in plan.extends]
         for request in plan.seated:
             worker.history[request.seat, : len(request.tokens)] = upload(request.tokens, worker.device)
@@ -69,7 +72,7 @@ class Flight:
             self.real_rows += work.span.count
             self._rows.extend(range(self.real_rows - work.samples, self.real_rows))
 
-        spans = [work.span for work in plan.decodes], [work.span for work in plan.extends]
+        spans = [work.span for work in decodes], [work.span for work in plan.extends]
         taps = worker.model.taps
         read = {taps[job.pooler.layer]: torch.empty(0) for _, job in self._extends if job.pooler}
         scoring = any(work.request.scoring is not None for work in plan.extends)

@@ -23,6 +23,7 @@ except ImportError:  # Triton exists only for Linux. Elsewhere kernels are defin
     tl.constexpr = lambda value: value
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+COMPILED = tl.constexpr(not INTERPRETED)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 _compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
@@ -120,6 +121,17 @@ def chain(PDL: tl.constexpr) -> None:
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def pin(x: tl.tensor) -> tl.tensor:
+    """Returns x, in float32, and keeps any change of its layout after this point.
+
+    Triton would move the change up to x's load, where its barrier makes every later load wait for that one.
+    """
+    if COMPILED:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, False, 1)
+    return x
 
 
 @triton.jit

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch
-from plait.layers.kernels.launch import LOG2_E, cdiv, chain, dot, launch, power_of_2, tl, triton, uses_triton
+from plait.layers.kernels.launch import LOG2_E, cdiv, chain, dot, launch, pin, power_of_2, tl, triton, uses_triton
 from plait.layers.kernels.records import CACHED, FOLDED, RECORD, ROW, SLOT, TOKENS
 from plait.layers.kernels.ssm import StateSpace, empty_unless, state_shares, step_size
 from plait.layers.tuner import Tuner
@@ -176,18 +176,22 @@ def _checkpoint(
             x += tl.load(tail_x, mask=inside[:, None] & (j >= first) & (j < first + tokens), other=0)
             if folds:
                 shares = tl.load(weights + (WIDTH * H + head[:, None]) * LENGTH + j, mask=inside[:, None], other=0)
+                kept, entry = tl.load(decays + WIDTH * H + head, mask=inside)[:, None], tl.arange(0, LENGTH)[:, None]
+                b_at = tail_b + slot * tail_stride + ((folded + entry) & (LENGTH - 1)) * (G * N) + group * N + n
+                b: tl.tuple = ()
+                for k in tl.static_range(pieces):
+                    b += (tl.load(b_at + k * PIECE, mask=(entry < count) & (k * PIECE + n < N), other=0),)
+                x = pin(x.to(tl.float32)).to(x.dtype)
                 weighted = tl.where(j < count, shares * x, 0)
                 # Two products, of the leading bits and of the rest, keep the weights from being rounded to 16 bits.
                 leading = weighted.to(x.dtype)
                 trailing = (weighted - leading).to(x.dtype)
-                kept, old, state = tl.load(decays + WIDTH * H + head, mask=inside)[:, None], state, ()
-                entry = tl.arange(0, LENGTH)[:, None]
-                b_at = tail_b + slot * tail_stride + ((folded + entry) & (LENGTH - 1)) * (G * N) + group * N + n
+                old, state = state, ()
                 for k in tl.static_range(pieces):
-                    b = tl.load(b_at + k * PIECE, mask=(entry < count) & (k * PIECE + n < N), other=0)
-                    state += (dot(trailing, b, dot(leading, b, kept * old[k])),)
+                    state += (dot(trailing, b[k], dot(leading, b[k], pin(kept * old[k]))),)
                 for k in tl.static_range(pieces):
-                    tl.store(cells + k * PIECE, state[k], mask=inside[:, None] & (k * PIECE + n < N))
+                    mask = inside[:, None] & (k * PIECE + n < N)
+                    tl.store(cells + k * PIECE, state[k], mask=mask, eviction_policy="evict_first")
 
             y: tl.tuple = ()
             for i in tl.static_range(WIDTH):
