@@ -122,9 +122,9 @@ def _label(key: Key, candidates: Sequence[Any]) -> str:
 
 @functools.cache
 def _version(config_type: type) -> str:
-    """A kernel's version: a digest of Triton's and of the file that defines its configurations."""
+    """A kernel's version: a digest of torch's, of Triton's and of the file that defines its configurations."""
     source = Path(inspect.getfile(config_type)).read_bytes()
-    return hashlib.sha256(source + triton.__version__.encode()).hexdigest()[:12]
+    return hashlib.sha256(source + f"{torch.__version__} {triton.__version__}".encode()).hexdigest()[:12]
 
 
 @functools.cache

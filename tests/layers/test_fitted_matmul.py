@@ -1,8 +1,12 @@
 import itertools
+import logging
+from unittest import mock
 
 import pytest
 import torch
 
+from plait.layers.kernels import fitted_matmul as module
+from plait.layers.kernels import matmul
 from plait.layers.kernels.fitted_matmul import HEIGHT, MOST_ROWS, TILES, fitted_matmul, fitted_width
 from plait.layers.kernels.launch import cdiv
 
@@ -54,3 +58,20 @@ def test_what_no_fitted_tile_serves_is_left_untouched(multiprocessors):
     }
     for name, (a, w, target) in cases.items():
         assert not fitted_matmul(a, w, target.fill_(torch.nan), 336, paired=False) and target.isnan().all(), name
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("multiprocessors")
+@pytest.mark.parametrize("refused", [None, "MatmulAlgoConfigSetAttribute", "MatmulAlgoCheck", "Matmul"], ids=str)
+def test_without_the_library_or_after_a_refusal_torch_does_the_product(refused, caplog):
+    x, weight = (torch.randn(rows, 256, dtype=torch.bfloat16, device="cuda") for rows in (512, 8192))
+    if refused:
+        fault = mock.patch.object(module._library(), f"cublasLt{refused}", return_value=15)
+    else:
+        fault = mock.patch.object(module, "_library", return_value=None)
+    module._report_refusal.cache_clear()
+    with fault, mock.patch.object(module, "_plan", module._plan.__wrapped__), caplog.at_level(logging.INFO):
+        for _ in range(2):
+            out = x.new_full((1, 512, 8192), torch.nan)
+            assert torch.equal(matmul.multiply(matmul.FITTED, x, weight, None, False, x.dtype, out)[0], x @ weight.T)
+    assert caplog.text.count("lacks a tile") == 1

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import logging
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint16, c_uint64, c_void_p, sizeof
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ import torch
 from torch import Tensor
 
 from plait.layers.kernels.launch import cdiv
+
+log = logging.getLogger(__name__)
 
 HEIGHT = 128  # rows in a tile
 MOST_ROWS = 1024  # plans are never freed, so there must be few
@@ -58,6 +61,13 @@ def fitted_width(rows: int, outputs: int, multiprocessors: int, widest: int) -> 
 def _library() -> ctypes.CDLL | None:
     library = ctypes.CDLL(torch._C.__file__)  # symbols are also sought in the libraries that it needs
     return library if hasattr(library, "cublasLtMatmul") else None
+
+
+@functools.cache
+def _report_refusal() -> None:
+    log.info(
+        "This cuBLAS lacks a tile that plait asked for, so some products of a few hundred rows use its own choice."
+    )
 
 
 def _call(name: str, *arguments: Any) -> None:
@@ -107,6 +117,19 @@ def _plan(rows: int, N: int, K: int, dtype: torch.dtype, width: int, paired: boo
     return _Plan(operation, weight, x, out, usual.algo)
 
 
+def _run(plan: _Plan, x: c_void_p, weight: c_void_p, out: c_void_p) -> bool:
+    """cuBLAS may refuse even a plan that passed its check."""
+    try:
+        _call(
+            "Matmul", _handle(), plan.operation, byref(c_float(1)), weight, plan.weight, x, plan.x, byref(c_float(0)),
+            out, plan.out, out, plan.out, plan.algo, None, c_size_t(0),
+            c_void_p(torch.cuda.current_stream().cuda_stream),
+        )  # fmt: skip
+    except RuntimeError:
+        return False
+    return True
+
+
 def fitted_matmul(x: Tensor, weight: Tensor, out: Tensor, widest: int, *, paired: bool) -> bool:
     """Fills `out`, or returns False if no fitted tile serves. If `paired`, two tiles share each load of W."""
     (rows, K), N, matrices = x.shape, len(weight), (x, weight, out)
@@ -115,13 +138,10 @@ def fitted_matmul(x: Tensor, weight: Tensor, out: Tensor, widest: int, *, paired
     if not all(m.dtype == x.dtype and m.is_contiguous() and m.data_ptr() % ALIGNMENT == 0 for m in matrices):
         return False
     width = fitted_width(rows, N, torch.cuda.get_device_properties(x.device).multi_processor_count, widest)
-    plan = _plan(rows, N, K, x.dtype, width, paired and cdiv(rows, HEIGHT) % 2 == 0) if width in TILES else None
-    if plan is None:
+    if width not in TILES:
         return False
-    x_at, weight_at, out_at = (c_void_p(matrix.data_ptr()) for matrix in matrices)
-    _call(
-        "Matmul", _handle(), plan.operation, byref(c_float(1)), weight_at, plan.weight, x_at, plan.x, byref(c_float(0)),
-        out_at, plan.out, out_at, plan.out, plan.algo, None, c_size_t(0),
-        c_void_p(torch.cuda.current_stream().cuda_stream),
-    )  # fmt: skip
-    return True
+    plan = _plan(rows, N, K, x.dtype, width, paired and cdiv(rows, HEIGHT) % 2 == 0)
+    if plan is not None and _run(plan, *(c_void_p(matrix.data_ptr()) for matrix in matrices)):
+        return True
+    _report_refusal()
+    return False

@@ -125,7 +125,7 @@ def chain(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def pin(x: tl.tensor) -> tl.tensor:
-    """Returns x, in float32, and keeps any change of its layout after this point.
+    """Returns x, which must be float32, and keeps any change of its layout after this point.
 
     Triton would move the change up to x's load, where its barrier makes every later load wait for that one.
     """

@@ -95,6 +95,11 @@ def test_a_float16_checkpoint_stays_within_its_rounding(device, twin):
     check(random_space(2, 16, 16, 1, device), torch.float32, 1, 2e-3, [{"twin": twin, "state_dtype": torch.float16}])
 
 
+@pytest.mark.gpu
+def test_a_float16_checkpoint_under_bfloat16_rows_at_a_real_shape(device):
+    check(random_space(128, 64, 128, 8, device), torch.bfloat16, 1, 8e-3, [{"state_dtype": torch.float16}])
+
+
 @pytest.mark.slow
 def test_heads_split_among_programs_with_a_limited_step(device):
     space = random_space(2, 40, 16, 1, device, dt_limit=(0.01, 0.1))
