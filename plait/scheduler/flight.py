@@ -51,13 +51,22 @@ def _given_rows(plan: Plan, worker: Worker) -> GivenRows | None:
     return GivenRows(upload(places, worker.device).long(), floats.to(worker.model.runtime.dtype))
 
 
+def _folds_last(decodes: list[Work]) -> list[Work]:
+    """In this order, the L2 cache can put off some writes of state until the next product.
+
+    A new order costs an upload of the sampler's table, and with drafts only the device knows which sequences fold.
+    """
+    if len(decodes) < 4 * FOLD or any(work.span.count > 1 for work in decodes):
+        return decodes
+    return sorted(decodes, key=lambda work: (work.span.context + 1) % FOLD == 0)
+
+
 class Flight:
     """Making one launches its forward pass. Then `sample`, and later `results`; only that waits for the device."""
 
     def __init__(self, worker: Worker, plan: Plan, jobs: Mapping[int, Job], demands: Sequence[Demand] = ()) -> None:
         self._worker = worker
-        # Those that fold go last, so that the L2 cache can put off some of their writes until the next product.
-        decodes = sorted(plan.decodes, key=lambda work: (work.span.context + 1) % FOLD == 0)
+        decodes = _folds_last(plan.decodes) if worker.limits.has_state else plan.decodes
         self._decodes = [(work, jobs[work.request.id]) for work in decodes]
         self._extends = [(work, jobs[work.request.id]) for work in plan.extends]
         for request in plan.seated:

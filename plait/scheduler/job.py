@@ -106,7 +106,7 @@ class SampleBuilder:
         )
 
     def _upload(self, words: bytes, width: int) -> torch.Tensor:
-        """Positions are read on the device, so most decode steps find their table there already."""
+        """Positions are read on the device, so a step with the last one's rows finds its table there already."""
         if width not in self._last or self._last[width][0] != words:
             self._last[width] = words, upload(words, self._device).view(-1, width)
         return self._last[width][1]

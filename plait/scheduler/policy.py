@@ -35,7 +35,7 @@ class Work:
 
 @dataclass(slots=True)
 class Plan:
-    """One step. It must be launched, and each of its works retired in order, whatever becomes of their requests."""
+    """One step. It must be launched, and its works retired before later ones, whatever becomes of their requests."""
 
     decodes: list[Work] = field(default_factory=list)
     extends: list[Work] = field(default_factory=list)

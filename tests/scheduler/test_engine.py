@@ -7,6 +7,7 @@ import torch
 
 from plait.scheduler import flight
 from plait.scheduler.builder import Shape
+from plait.sizes import FOLD
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driver import TOLERANCE, Driver, embeddings, random_tokens, values
 from tests.support.reference import reference_logits
@@ -344,3 +345,19 @@ def test_random_arrivals_aborts_preemptions_hits_and_rejections_change_no_output
             assert values(reply.logprobs) == pytest.approx(values(cold.logprobs[:count]), abs=TOLERANCE)
             if reply.outputs and cold.prompt_logprobs is not None:
                 assert values(reply.prompt_logprobs) == pytest.approx(values(cold.prompt_logprobs), abs=TOLERANCE)
+
+
+def test_a_large_batch_runs_the_sequences_that_fold_last(driver, monkeypatch):
+    worker, orders = driver.engine.worker, []
+    forward = worker.forward
+
+    def record(decodes, *rest):
+        if len(decodes) == 64:
+            orders.append([(span.context + 1) % FOLD == 0 for span in decodes])
+        return forward(decodes, *rest)
+
+    monkeypatch.setattr(worker, "forward", record)
+    replies = [driver.submit(random_tokens(1 + n % FOLD, n), 4, temperature=1.0, seed=n) for n in range(64)]
+    driver.drain()
+    assert orders == [[False] * 60 + [True] * 4] * 3
+    driver.check(*replies)
