@@ -70,7 +70,7 @@ def test_without_the_library_or_after_a_refusal_torch_does_the_product(refused, 
     else:
         fault = mock.patch.object(module, "_library", return_value=None)
     module._report_refusal.cache_clear()
-    with fault, mock.patch.object(module, "_plan", module._plan.__wrapped__), caplog.at_level(logging.INFO):
+    with fault, mock.patch.object(module, "_plan", module._plan.__wrapped__), caplog.at_level(logging.DEBUG):
         for _ in range(2):
             out = x.new_full((1, 512, 8192), torch.nan)
             assert torch.equal(matmul.multiply(matmul.FITTED, x, weight, None, False, x.dtype, out)[0], x @ weight.T)

@@ -65,7 +65,7 @@ def _library() -> ctypes.CDLL | None:
 
 @functools.cache
 def _report_refusal() -> None:
-    log.info(
+    log.debug(
         "This cuBLAS lacks a tile that plait asked for, so some products of a few hundred rows use its own choice."
     )
 
