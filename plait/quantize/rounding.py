@@ -15,7 +15,7 @@ from auto_round import AutoRound
 from auto_round.algorithms.quantization.sign_round import quantizer
 from auto_round.compressors import layer_config_resolver
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from plait.errors import PlaitError
 from plait.quantize.group import Member
@@ -25,9 +25,11 @@ from plait.quantize.recipe import Recipe
 
 def tune(folder: Path, samples: list[list[int]], recipe: Recipe, member: Member) -> Callable[[Path], None]:
     """Tunes on this rank's share of the samples, and returns what saves the result, as compressed-tensors."""
-    try:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", attn_implementation="sdpa")
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+    try:  # left alone, transformers offers to run a checkpoint's code, and may fetch kernels from the hub
+        model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype="auto", attn_implementation="sdpa", trust_remote_code=False, use_kernels=False
+        )
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     except (OSError, ValueError, RuntimeError) as error:
         raise PlaitError(f"transformers cannot load {folder}: {error}") from error
     dtype, dtypes = model.dtype, {name: tensor.dtype for name, tensor in model.state_dict().items()}
@@ -69,6 +71,7 @@ def tune(folder: Path, samples: list[list[int]], recipe: Recipe, member: Member)
             low_gpu_mem_usage=True,
             low_cpu_mem_usage=False,
             enable_torch_compile=False,
+            trust_remote_code=False,
             # Each rank would pick its own best iteration. The refined rounding without tuning would count pads.
             **({"not_use_best_mse": member.size > 1} if recipe.iterations else {"disable_opt_rtn": True}),
         )

@@ -134,3 +134,22 @@ def test_granites_routed_experts_are_tuned_too(tmp_path):
     assert re.findall(r"Not quantised: \S+ \((\w+ \w+)", done.stdout) == ["an embedding"] + ["a router"] * 3
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after\n$", done.stdout).groups())
     assert after != before and after == pytest.approx(before, rel=0.05)
+
+
+@pytest.mark.slow
+@needs_extra
+@pytest.mark.parametrize("kind", ["moe", "llama"])
+def test_a_checkpoints_code_is_neither_run_nor_offered(tmp_path, kind):
+    model, mark, data = write_checkpoint(tmp_path / "model", kind), tmp_path / "ran", tmp_path / "data.jsonl"
+    (model / "modeling.py").write_text(f"open({str(mark)!r}, 'w')")
+    classes = dict.fromkeys(("AutoConfig", "AutoModel", "AutoModelForCausalLM"), "modeling.Model")
+    tokenizer = {"tokenizer_class": "Tokenizer", "auto_map": {"AutoTokenizer": ["modeling.Tokenizer"] * 2}}
+    for name, changes in (("config.json", {"auto_map": classes}), ("tokenizer_config.json", tokenizer)):
+        (model / name).write_text(json.dumps(json.loads((model / name).read_text()) | changes))
+    data.write_text("\n".join(json.dumps({"input_ids": random_tokens(20, n)}) for n in range(4)))
+    command = [sys.executable, "-m", "plait", "quantize", model, "--scheme=FP8", "--calibration", data]
+    command += ["--output", tmp_path / "out", "--iterations=1"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_MODULES_CACHE": str(tmp_path / "modules")}
+    done = subprocess.run(command, input="y\n" * 9, capture_output=True, text=True, timeout=600, env=environment)
+    assert not mark.exists() and "custom code" not in done.stdout + done.stderr
+    assert done.returncode == 0, done.stderr[-4000:]
