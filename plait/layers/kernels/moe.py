@@ -181,6 +181,6 @@ def run_experts(x: Tensor, up: Tensor, down: Tensor, routes: Routes, out: Tensor
     tuner.run(
         "experts_up", shape, bucket, options, lambda tiles: project(x, up, routes, inner, tiles, up=True, gated=gated)
     )
-    if gated:  # rows that no choice filled hold garbage before and after
-        inner = activate(inner, gated=True)
-    tuner.run("experts_down", shape, bucket, options, lambda tiles: project(inner, down, routes, out, tiles, up=False))
+    # Under a name of its own, since the tuner repeats the first product later. Rows that no choice filled hold garbage.
+    active = activate(inner, gated=True) if gated else inner
+    tuner.run("experts_down", shape, bucket, options, lambda tiles: project(active, down, routes, out, tiles, up=False))

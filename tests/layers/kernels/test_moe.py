@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -72,6 +74,18 @@ def test_a_row_does_not_depend_on_the_others(device):
         routes = gate.route(rows)
         outputs.append(run(rows, up, down, routes, moe.Tiles(16, 32, 64, 2, 3)))
     assert torch.equal(outputs[0][:, 5:6], outputs[1])
+
+
+def test_the_tuner_repeats_gated_products_on_their_own_buffers(device):
+    """It repeats them after the layer has returned."""
+    x, tuner = normal(9, 32, device=device), mock.Mock(deterministic=True)
+    up, down = normal(4, 96, 32, device=device), normal(4, 32, 48, device=device)
+    routes = Gate.random(4, 32, 2, device).route(x)
+    moe.run_experts(x, up, down, routes, poisoned(routes, x), tuner)
+    with mock.patch.object(moe, "project") as project:
+        for call in tuner.run.call_args_list:
+            call.args[-1](moe.DETERMINISTIC[0])
+    assert [(call.args[0].shape[-1], call.args[3].shape[-1]) for call in project.call_args_list] == [(32, 96), (48, 32)]
 
 
 def test_sum_matches_its_twin(device):
