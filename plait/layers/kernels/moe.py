@@ -11,6 +11,7 @@ choices lie end to end, expert after expert. Every output is written once, by on
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from torch import Tensor
@@ -168,19 +169,23 @@ def project(
     )
 
 
+def tuned_project(
+    x: Tensor, weights: Tensor, routes: Routes, out: Tensor, tuner: Tuner, *, up: bool, gated: bool = False
+) -> None:
+    bucket = power_of_2(routes.choices.shape[1])
+    options = DETERMINISTIC if tuner.deterministic else candidates(bucket * routes.top_k / len(weights) / routes.ranks)
+    attempt = functools.partial(project, x, weights, routes, out, up=up, gated=gated)
+    tuner.run("experts_up" if up else "experts_down", (*weights.shape, routes.top_k), bucket, options, attempt)
+
+
 def run_experts(x: Tensor, up: Tensor, down: Tensor, routes: Routes, out: Tensor, tuner: Tuner) -> None:
     """Fills out [top_k, rows, size] from x [rows, size], up [experts, width, size] and down [experts, size, width]."""
     if not uses_triton(x):
         run_experts_twin(x, up, down, routes, out)
         return
     assert x.is_contiguous() and out.is_contiguous()
-    (experts, width, _), bucket = up.shape, power_of_2(len(x))
-    options = DETERMINISTIC if tuner.deterministic else candidates(bucket * routes.top_k / (experts * routes.ranks))
-    shape = (*up.shape, routes.top_k)
-    inner, gated = x.new_empty(len(x) * routes.top_k, width), width > down.shape[2]
-    tuner.run(
-        "experts_up", shape, bucket, options, lambda tiles: project(x, up, routes, inner, tiles, up=True, gated=gated)
-    )
-    # Under a name of its own, since the tuner repeats the first product later. Rows that no choice filled hold garbage.
-    active = activate(inner, gated=True) if gated else inner
-    tuner.run("experts_down", shape, bucket, options, lambda tiles: project(active, down, routes, out, tiles, up=False))
+    inner, gated = x.new_empty(len(x) * routes.top_k, up.shape[1]), up.shape[1] > down.shape[2]
+    tuned_project(x, up, routes, inner, tuner, up=True, gated=gated)
+    if gated:  # rows that no choice filled hold garbage before and after
+        inner = activate(inner, gated=True)
+    tuned_project(inner, down, routes, out, tuner, up=False)

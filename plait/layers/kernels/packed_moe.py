@@ -107,13 +107,11 @@ def _launch(
 def _project(
     x: Tensor, weights: Matrix, routes: Routes, out: Tensor, tuner: Tuner, *, up: bool, gated: bool = False
 ) -> None:
+    if not isinstance(weights, Packed):
+        moe.tuned_project(x, weights, routes, out, tuner, up=up, gated=gated)
+        return
     name, bucket = "experts_up" if up else "experts_down", power_of_2(routes.choices.shape[1])
     shape, mean_rows = (*weights.shape, routes.top_k), bucket * routes.top_k / weights.shape[0] / routes.ranks
-    if not isinstance(weights, Packed):
-        plain = moe.DETERMINISTIC if tuner.deterministic else moe.candidates(mean_rows)
-        attempt = functools.partial(moe.project, x, weights, routes, out, up=up, gated=gated)
-        tuner.run(f"lone_{name}", shape, bucket, plain, attempt)
-        return
     fixed = tuner.deterministic or (x.itemsize > 2 and bucket > 1)
     options = (
         (Tiles(64, 64, 256 // x.itemsize),) if fixed else candidates(bucket, mean_rows, x.shape[1], weights.format)

@@ -81,8 +81,8 @@ def test_the_tuner_repeats_gated_products_on_their_own_buffers(device):
     x, tuner = normal(9, 32, device=device), mock.Mock(deterministic=True)
     up, down = normal(4, 96, 32, device=device), normal(4, 32, 48, device=device)
     routes = Gate.random(4, 32, 2, device).route(x)
-    moe.run_experts(x, up, down, routes, poisoned(routes, x), tuner)
     with mock.patch.object(moe, "project") as project:
+        moe.run_experts(x, up, down, routes, poisoned(routes, x), tuner)
         for call in tuner.run.call_args_list:
             call.args[-1](moe.DETERMINISTIC[0])
     assert [(call.args[0].shape[-1], call.args[3].shape[-1]) for call in project.call_args_list] == [(32, 96), (48, 32)]
