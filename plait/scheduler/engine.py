@@ -55,7 +55,7 @@ class Engine:
         self.ready = describe(worker, self.source, self.offload)
 
         # control/controller.py sets these three.
-        self.held = False  # if so, requests wait, and a step only hands over what is finished
+        self.halted = False  # if so, requests wait, and a step only hands over what is finished
         self.refusal: str | None = None  # of every request
         self.weight_version = FIRST_VERSION
 
@@ -94,7 +94,7 @@ class Engine:
     def busy(self) -> bool:
         """Whether this replica, or one that steps with it, has anything to do."""
         others = any(replica.busy for replica in self._dp_info)
-        return not self.held and (self._has_work() or others)
+        return not self.halted and (self._has_work() or others)
 
     def apply(self, messages: Iterable[NewRequest | Abort]) -> None:
         """Acts on the messages that arrived between two steps."""
@@ -127,7 +127,7 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> StepOutput:
         """Launches a step and returns the outputs of the one before."""
-        if self.held:
+        if self.halted:
             return self._hand_over()
         self._take_in()
 

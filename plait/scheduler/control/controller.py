@@ -52,7 +52,7 @@ class Controller:
             problem = str(error)
         finally:  # also after Ctrl-C
             status = self._status(problem)
-            engine.held = status.obstacle is not None
+            engine.halted = status.obstacle is not None
             engine.refusal = status.obstacle if status.broken else None
         if engine.refusal is not None:
             engine.end_all(error=engine.refusal)
