@@ -17,6 +17,7 @@ from plait.errors import PlaitError
 from plait.layers.loader import Dummy, Loader
 from plait.layers.runtime import Runtime
 from plait.model.loading.index import Stored, some
+from plait.model.loading.staging import copy_staged
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 # The dtypes of quantized codes, which are never converted.
@@ -48,7 +49,7 @@ class TensorRequest(NamedTuple):
         for part in [range(out.shape[dim])] if self.keep is None else self.keep:
             if part:
                 index = (slice(None),) * dim + (slice(part.start, part.stop, part.step),)
-                out.narrow(dim, filled, len(part)).copy_(whole[index])
+                copy_staged(whole[index], out.narrow(dim, filled, len(part)))
                 filled += len(part)
 
 
