@@ -93,7 +93,7 @@ def main() -> None:
         autotune=args.autotune,
         deterministic=False,  # evo2_batching.py measures what the default costs
     )
-    engine = llm._engine._engine
+    engine = llm._session._engine._engine
     model, bench = engine.worker.model, StepBench(engine, ceilings)
     gc.freeze()  # as the server's engine process does
     atexit.register(gc.unfreeze)  # or Triton 3.9 reports the frozen objects as leaks

@@ -1,27 +1,24 @@
-"""`plait.LLM`: offline batches, through the same engine and the same text side as the server."""
+"""`plait.LLM`: offline batches, through the same engine and the same text side as the server.
+
+It turns each call's arguments into choices or a control message, which its `Session` then runs.
+"""
 
 import os
-import time
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self, TypeVar, cast
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from plait.errors import PlaitError
 from plait.from_vllm.keywords import read_keywords
 from plait.inputs import Given, PromptType, Tokenizing, read_prompts, read_sequences
 from plait.model.loading.source import ModelSource
 from plait.outputs import CompletionOutput, OutputWriter, RequestOutput
 from plait.scheduler.control import messages as control
-from plait.scheduler.messages import Abort, Failed, Ready, StepOutput
 from plait.server.embeddings import Embedding, EmbedFields
-from plait.server.engine_client.client import Message
-from plait.server.engine_client.offline import NamedTensors, OwnEngine, RankProcesses
+from plait.server.engine_client.offline import NamedTensors
+from plait.server.engine_client.session import Session
 from plait.server.frontend import Frontend, Prompt
 from plait.server.schemas.base import Schema, invalid
 from plait.server.schemas.conversation import Conversation
@@ -57,22 +54,13 @@ class LLM:
         # The caller is the only client, and may bring any template.
         trusting = replace(engine_options, trust_request_chat_template=True)
         self._frontend = Frontend(trusting, source, chat_template)
-        self._engine = (RankProcesses if engine_options.ranks > 1 else OwnEngine)(engine_options)
-        self._closer = weakref.finalize(self, self._engine.close)
+        self._session = Session(engine_options)
+        self._frontend.adopt(self._session.ready)
         self._tokenizer: Any = None  # made by the first `get_tokenizer`
-        self._running: dict[int, Choice] = {}  # between calls, whatever an interruption left
-        self._known: control.Status | None = control.Status()  # None after an interruption
-        try:
-            (ready,) = self._receive()
-        except BaseException:
-            self.close()
-            raise
-        assert isinstance(ready, Ready)
-        self._frontend.adopt(ready)
 
     def close(self) -> None:
         """Frees the model's memory and ends its ranks. Closing twice does no harm."""
-        self._closer()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -183,7 +171,7 @@ class LLM:
         scoring = Scoring(
             self._frontend, read_sequences(sequences, "sequences"), _parsed(ScoreFields, fields)
         )
-        self._generate(scoring.choices, use_tqdm, "Scoring")
+        self._session.run(scoring.choices, "Scoring", use_tqdm)
         return scoring.scores()
 
     def embed(
@@ -197,14 +185,14 @@ class LLM:
         embedding = Embedding(
             self._frontend, read_sequences(inputs, "input"), _parsed(EmbedFields, fields)
         )
-        self._generate(embedding.choices, use_tqdm, "Embedding")
+        self._session.run(embedding.choices, "Embedding", use_tqdm)
         return embedding.vectors()
 
     # Control
 
     @property
     def weight_version(self) -> str:
-        return self._status().version
+        return self._session.status.version
 
     def update_weights(
         self, tensors: NamedTensors | Mapping[str, Any], version: str | None = None
@@ -215,83 +203,52 @@ class LLM:
         any is written, so the tensors must stay unchanged until this returns.
         """
         pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
-        self._command(lambda: self._engine.load_tensors(pairs, version))
+        self._session.load_tensors(pairs, version)
 
     def update_weights_from_disk(
         self, model: str | os.PathLike[str], version: str | None = None
     ) -> None:
         """Serve another checkpoint of the same model."""
-        self._control(control.LoadCheckpoint(os.fspath(model), version=version))
+        self._session.control(control.LoadCheckpoint(os.fspath(model), version=version))
 
     def load_adapter(
         self, adapter: str | os.PathLike[str] | None, version: str | None = None
     ) -> None:
         """Merge a LoRA adapter in place of any other. With None, serve the base alone."""
         name = None if adapter is None else os.fspath(adapter)
-        self._control(control.LoadAdapter(name, version=version))
+        self._session.control(control.LoadAdapter(name, version=version))
 
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
         """Forget cached prefixes; with `reset_connector`, those in `cache_dir` too."""
-        self._control(control.ResetCache(folder=reset_connector))
+        self._session.control(control.ResetCache(folder=reset_connector))
         return True
 
     def pause(self) -> None:
         """Refuse to generate until `resume`."""
-        self._control(control.Pause())
+        self._session.control(control.Pause())
 
     def resume(self) -> None:
-        self._control(control.Resume())
+        self._session.control(control.Resume())
 
     def sleep(self, level: int = 1) -> None:
         """Give the GPU's memory back. The weights wait in host memory, and the cache is lost."""
         if level not in control.SLEEP_LEVELS:
             raise invalid("level", "should be 0, 1 or 2")
-        self._control(control.Sleep(control.SLEEP_LEVELS[level]))
+        self._session.control(control.Sleep(control.SLEEP_LEVELS[level]))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Take the memory again: all of it, or that of "weights" or "kv_cache"."""
         if tags and not set(tags) <= {*control.MEMORIES, "scheduling"}:
             raise invalid("tags", f"should be a list of {' or '.join(control.MEMORIES)}")
         memories = tuple(each for each in control.MEMORIES if not tags or each in tags)
-        self._control(control.Wake(memories))
+        self._session.control(control.Wake(memories))
 
     def is_sleeping(self) -> bool:
-        return self._status().sleeping
+        return self._session.status.sleeping
 
-    def _status(self) -> control.Status:
-        return self._known or self._control(control.Report())
-
-    def _control(self, message: control.Control) -> control.Status:
-        return self._command(lambda: self._engine.control(message))
-
-    def _command(self, act: Callable[[], control.Status]) -> control.Status:
-        self._begin_call()
-        self._known = None
-        self._known = status = act()
-        if status.error:
-            raise PlaitError(status.error)
-        return status
-
-    # Generation
-
-    def _begin_call(self) -> None:
-        if not self._closer.alive:
-            raise PlaitError("this LLM has been closed")
-        self._abort_running()  # a second Ctrl-C may have cut the last call's cleaning short
-
-    def _receive(self) -> list[Message]:
-        while not (messages := self._engine.poll()):
-            pass
-        if isinstance(messages[-1], Failed):
-            raise PlaitError(messages[-1].reason)
-        return messages
-
-    def _abort_running(self) -> None:
-        if self._running:
-            self._engine.send([Abort(request_id) for request_id in self._running])
-            self._running = {}
+    # From prompts to results
 
     def _grammars(self, params: list[SamplingParams]) -> list[str | None]:
         distinct = {id(each): each.structured_outputs for each in params}
@@ -305,7 +262,8 @@ class LLM:
         self, prompts: list[Prompt], params: list[SamplingParams], show: bool
     ) -> list[RequestOutput]:
         groups = list(map(self._choices, prompts, params))
-        deltas = self._generate([choice for group in groups for choice in group], show)
+        choices = [choice for group in groups for choice in group]
+        deltas = self._session.run(choices, "Generating", show)
         results = []
         for prompt, each, group in zip(prompts, params, groups, strict=True):
             writer = OutputWriter(prompt, self._frontend.tokenizer if each.detokenize else None)
@@ -325,54 +283,6 @@ class LLM:
         for choice in choices:  # the scheduler gives a whole group one priority
             choice.request.group = choice.request.priority = params.priority
         return choices
-
-    def _generate(
-        self, choices: list[Choice], show: bool, doing: str = "Generating"
-    ) -> dict[Choice, list[Delta]]:
-        self._begin_call()
-        if obstacle := self._status().obstacle:
-            raise PlaitError(obstacle)
-        engine = self._engine
-        self._running = running = {choice.request.id: choice for choice in choices}
-        deltas: dict[Choice, list[Delta]] = {choice: [] for choice in choices}
-        columns = (TextColumn(doing), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-        speed = TextColumn("{task.fields[speed]:,.0f} tokens/s")
-        try:
-            with Progress(
-                *columns,
-                speed,
-                console=Console(stderr=True),
-                disable=not show,
-                refresh_per_second=4,
-            ) as bar:
-                task, tokens, started = (
-                    bar.add_task("", total=len(choices), speed=0),
-                    0,
-                    time.monotonic(),
-                )
-                engine.send([choice.request for choice in choices])
-                while running:
-                    steps = cast(list[StepOutput], self._receive())
-                    for output in (output for step in steps for output in step.outputs):
-                        if output.id not in running:
-                            continue
-                        if output.finish_reason == "error":
-                            raise PlaitError(output.error)
-                        choice = running[output.id]
-                        deltas[choice].append(delta := choice.advance(output))
-                        tokens += len(delta.tokens) or len(choice.request.prompt)
-                        if delta.finish_reason:
-                            if not output.finish_reason:  # a stop string ends it only here
-                                engine.send([Abort(output.id)])
-                            del running[output.id]
-                    bar.update(
-                        task,
-                        completed=len(choices) - len(running),
-                        speed=tokens / (time.monotonic() - started),
-                    )
-        finally:
-            self._abort_running()  # after an error or Ctrl-C
-        return deltas
 
 
 def _parsed(schema: type[Fields], fields: dict[str, Any]) -> Fields:

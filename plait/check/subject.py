@@ -11,8 +11,7 @@ from plait.constants import FOLD
 from plait.errors import RequestError
 from plait.llm import LLM
 from plait.options import EngineOptions
-from plait.scheduler.messages import Stats, StepOutput
-from plait.server.engine_client.client import Message
+from plait.scheduler.messages import Stats
 from plait.server.schemas.sampling import SamplingParams
 
 LONGEST_PROMPT = 400
@@ -40,20 +39,17 @@ _WEATHER = {
 
 
 class Subject(LLM):
-    """An `LLM` that reports the model's own logprobs, and keeps its engine's counters."""
+    """An `LLM` that reports the model's own logprobs, and its engine's counters."""
 
     def __init__(self, options: EngineOptions, chat_template: str | None = None) -> None:
-        self.stats = Stats()
         options = dataclasses.replace(
             options, logprobs_mode="raw_logprobs", max_logprobs=1, skip_tokenizer_init=False
         )
         super().__init__(chat_template=chat_template, **dataclasses.asdict(options))
 
-    def _receive(self) -> list[Message]:
-        messages = super()._receive()
-        if isinstance(messages[-1], StepOutput):
-            self.stats = messages[-1].stats
-        return messages
+    @property
+    def stats(self) -> Stats:
+        return self._session.stats
 
     def prompts(self) -> list[list[int]]:
         """The built-in texts, cut to fit the context."""

@@ -68,7 +68,7 @@ def test_an_exception_at_any_line_changes_no_later_result(checkpoint, trials):
     with plait.LLM(checkpoint, device="cpu", max_num_seqs=4, max_num_batched_tokens=100) as llm:
         check_interruptions(llm, trials // 2, ["."])
         check_interruptions(llm, trials // 2, ["scheduler"])
-        engine = llm._engine._engine
+        engine = llm._session._engine._engine
         engine.step()
         assert not engine.busy and engine.policy.pool.usage == 0
         engine.policy.pool.audit()
@@ -77,14 +77,14 @@ def test_an_exception_at_any_line_changes_no_later_result(checkpoint, trials):
 @pytest.mark.slow
 def test_several_ranks_outlast_an_exception_at_any_line(checkpoint):
     with plait.LLM(checkpoint, device="cpu", data_parallel_size=2) as llm:
-        check_interruptions(llm, 8, ["llm.py"])
+        check_interruptions(llm, 8, ["llm.py", "server/engine_client/session.py"])
         check_interruptions(llm, 40, ["server/engine_client"])
 
 
 def test_closing_frees_the_model_and_refuses_further_work(checkpoint):
     with plait.LLM(checkpoint, device="cpu", max_num_seqs=1) as llm:
         llm.generate("a", use_tqdm=False)
-        weights = weakref.ref(llm._engine._engine.worker.model.embedding)
+        weights = weakref.ref(llm._session._engine._engine.worker.model.embedding)
     assert weights() is None
     llm.close()
     with pytest.raises(PlaitError, match="closed"):

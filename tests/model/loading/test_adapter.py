@@ -100,7 +100,7 @@ def test_the_folder_tier_tells_adapters_at_one_path_apart(base, tmp_path):
         write_adapter(tmp_path / "adapter", base, [f"{IN_PROJ}.weight"], seed)
         options = {"adapter": tmp_path / "adapter", "cache_dir": tmp_path / "cache"}
         with plait.LLM(base, device="cpu", **options) as llm:
-            results.append(llm._engine._engine.offload._folder.identity)
+            results.append(llm._session._engine._engine.offload._folder.identity)
     assert results[0] != results[1]
 
 

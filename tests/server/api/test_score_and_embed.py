@@ -96,7 +96,7 @@ def test_variants_compute_a_shared_prefix_once(folder, llm, places):
     """The window takes several steps, so only branch points found beforehand can leave the
     snapshots.
     """
-    window, engine = dna(600, len(places)), llm._engine._engine
+    window, engine = dna(600, len(places)), llm._session._engine._engine
     sequences = [
         window,
         *(window[:at] + "NRYKMBVD"[i] + window[at + 1 :] for i, at in enumerate(places)),
