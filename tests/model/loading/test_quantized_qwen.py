@@ -19,6 +19,7 @@ SERVED = {
     "auto-round-awq-moe": Format.W4A16,
     "auto-round-fp8-moe": Format.FP8,
     "auto-round-gptq-moe": Format.W4A16,
+    "autoawq-qwen3": Format.W4A16,
     "gptqmodel-v1": Format.W4A16,
     "gptqmodel-v2": Format.W4A16,
     "modelopt-mixed-dense": Format.NVFP4,
