@@ -14,12 +14,27 @@ from plait.layers.kernels.attention.bidirectional import (
     bidirectional_attention_ref,
 )
 from plait.layers.kernels.tuning.tuner import Tuner
-from tests.support.pictures import recorded_chats
+from tests.support.driver import values
+from tests.support.pictures import noise, recorded_chats, reference_logprobs, save_seeing_qwen
+from tests.support.viewer import Viewer
 
 pytestmark = pytest.mark.gpu
 
 # In bfloat16 on a CPU, transformers errs by 0.036 over these prompts. Wrong positions give 0.11.
 MEAN_ERROR = 0.06
+
+TEXT_HEADS = {
+    "head_dim": 64,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+    },
+}
+TOWER_HEADS = {"hidden_size": 144, "intermediate_size": 208}  # of 72 channels, as in Qwen3.5
 
 
 def milliseconds(run):
@@ -63,3 +78,36 @@ def test_the_trained_checkpoint_sees_in_bfloat16(shared):
     means = {phase: statistics.fmean(each) for phase, each in errors.items()}
     print(f"mean logprob error: {means}")
     assert len(errors["decode"]) > 10 and max(means.values()) < MEAN_ERROR
+
+
+def test_a_random_checkpoint_sees_about_as_exactly_in_bfloat16_as_transformers(tmp_path):
+    folder = save_seeing_qwen(tmp_path, TEXT_HEADS, TOWER_HEADS, torch.bfloat16)
+    options = {"max_model_len": 768, "max_num_seqs": 4, "max_num_batched_tokens": 128}
+    options |= {"kv_cache_memory_bytes": 1 << 28, "autotune": "off", "speculative_tokens": 2}
+    viewer = Viewer(folder, device="cuda", dtype="bfloat16", **options)
+    sampling = {"max_tokens": 80, "prompt_logprobs": 0, "temperature": 1.0, "seed": 0}
+    first = ["look", noise(61, 43, 1), "what is open"]
+    replies = [
+        viewer.chat(first, **sampling),
+        viewer.chat([noise(10, 50, 2), noise(3, 5, 3), "and", noise(130, 90, 4)], **sampling),
+    ]
+    viewer.drain()
+    replies.append(viewer.chat(first, [noise(40, 24, 5), "and now"], **sampling))
+    viewer.drain()
+    assert not any(reply.error for reply in replies) and viewer.stats.late_compilations == 0
+    assert replies[-1].cached_tokens and viewer.encode.call_count == 5
+
+    rows = {"prefill": [], "decode": []}
+    for reply in replies:
+        tokens, split = reply.request.prompt + reply.tokens, len(reply.request.prompt)
+        wanted, theirs = (
+            torch.tensor(reference_logprobs(folder, tokens, reply.images, dtype))
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+        ours = torch.tensor(values(reply.prompt_logprobs + reply.logprobs))
+        errors = (torch.stack([ours, theirs], 1) - wanted[:, None]).abs()
+        rows["prefill"].append(errors[:split])
+        rows["decode"].append(errors[split:])
+    means = {phase: torch.cat(parts).mean(0).tolist() for phase, parts in rows.items()}
+    print(f"mean logprob error, of plait and of transformers in bfloat16: {means}")
+    assert all(ours < 1.5 * theirs for ours, theirs in means.values())

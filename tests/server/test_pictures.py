@@ -23,6 +23,7 @@ from tests.support.pictures import (
     noise,
     part,
     recorded_chats,
+    reference_logprobs,
     user,
     without_tower,
 )
@@ -375,30 +376,48 @@ def test_new_weights_reach_the_tower_and_its_cache(seeing, tmp_path):
         assert score(llm) == before
 
 
+LAYOUTS = [
+    "--speculative-tokens 0",
+    "--max-num-batched-tokens 50 --speculative-tokens 3",
+    "--max-num-batched-tokens 50 --speculative-tokens 2 --tensor-parallel-size 2",
+    "--context-parallel-size 2",
+    "--data-parallel-size 2 --enable-dp-attention",
+]
+
+
+def scored(server, messages, *, hit, **fields):
+    """A greedy chat's prompt and output, and the logprob of each token after the first."""
+    sampling = {"temperature": 0, "max_tokens": 20, "logprobs": True, "return_token_ids": True}
+    reply = server.ok(CHAT, {"messages": messages, "prompt_logprobs": 0, **sampling, **fields})
+    (choice,), prompt = reply["choices"], reply["prompt_token_ids"]
+    assert bool(reply["usage"]["prompt_tokens_details"]["cached_tokens"]) == hit
+
+    scores = zip(prompt[1:], reply["prompt_logprobs"][1:], strict=True)
+    found = [score[str(token)]["logprob"] for token, score in scores]
+    found += [each["logprob"] for each in choice["logprobs"]["content"]]
+    return prompt, choice["token_ids"], found
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--speculative-tokens 0",
-        "--max-num-batched-tokens 50 --speculative-tokens 3",
-        "--max-num-batched-tokens 50 --speculative-tokens 2 --tensor-parallel-size 2",
-        "--context-parallel-size 2",
-        "--data-parallel-size 2 --enable-dp-attention",
-    ],
-)
+@pytest.mark.parametrize("flags", LAYOUTS)
 def test_the_trained_checkpoint_gives_its_recorded_outputs(shared, flags):
     folder = shared / "checkpoints/qwen3.5-tiny"
-    sampling = {"temperature": 0, "max_tokens": 20, "logprobs": True, "return_token_ids": True}
     with serving(folder, "--device=cpu", "--dtype=float32", *flags.split()) as server:
         for case, messages in recorded_chats(folder):
             for hit in (False, True):
-                body = {"messages": messages, "prompt_logprobs": 0, **sampling}
-                reply = server.ok(CHAT, body)
-                (choice,), prompt = reply["choices"], reply["prompt_token_ids"]
-                assert (prompt, choice["token_ids"]) == (case["prompt"], case["greedy"])
-                assert bool(reply["usage"]["prompt_tokens_details"]["cached_tokens"]) == hit
-
-                scores = zip(prompt[1:], reply["prompt_logprobs"][1:], strict=True)
-                found = [score[str(token)]["logprob"] for token, score in scores]
-                found += [each["logprob"] for each in choice["logprobs"]["content"]]
+                prompt, output, found = scored(server, messages, hit=hit)
+                assert (prompt, output) == (case["prompt"], case["greedy"])
                 assert found == pytest.approx(case["logprobs"], abs=2e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", LAYOUTS[2:])
+def test_a_random_checkpoint_gives_transformers_outputs_on_two_ranks(seeing, flags):
+    images = [noise(61, 43, 1), noise(10, 50, 2)]
+    messages = [user("look", images[0], "and", images[1], "what is open")]
+    fields = {"ignore_eos": True, "logit_bias": {PLACEHOLDER: -100}}
+    with serving(seeing, "--device=cpu", "--dtype=float32", *flags.split()) as server:
+        for hit in (False, True):
+            prompt, output, found = scored(server, messages, hit=hit, **fields)
+            wanted = reference_logprobs(seeing, prompt + output, images)
+            assert len(output) == 20 and found == pytest.approx(wanted, abs=2e-4)

@@ -54,7 +54,8 @@ _VISION = {
 }
 
 
-def save_seeing_qwen(folder):
+def save_seeing_qwen(folder, text=(), vision=(), dtype=torch.float32):
+    """`text` and `vision` override the settings of its two parts."""
     transformers = pytest.importorskip("transformers", minversion="5.26")
     write_checkpoint(folder, vocab_size=381)  # for its tokenizer
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
@@ -64,8 +65,8 @@ def save_seeing_qwen(folder):
 
     start, end, image = TOKENS.values()
     config = transformers.Qwen3_5Config(
-        text_config=_TEXT,
-        vision_config=_VISION,
+        text_config=_TEXT | dict(text),
+        vision_config=_VISION | dict(vision),
         vision_start_token_id=start,
         vision_end_token_id=end,
         image_token_id=image,
@@ -75,7 +76,9 @@ def save_seeing_qwen(folder):
     model = transformers.Qwen3_5ForConditionalGeneration(config)
     for weight in model.requires_grad_(False).parameters():
         weight.normal_(0, 0.3 if weight.ndim == 1 else weight[0].numel() ** -0.5)
-    model.save_pretrained(folder, save_original_format=False)
+    for block in model.model.visual.blocks:  # sharp attention, so that the patches' places matter
+        block.norm1.weight += 1.5
+    model.to(dtype).save_pretrained(folder, save_original_format=False)
     return folder
 
 
@@ -108,10 +111,10 @@ def user(*content):
 
 
 @functools.cache
-def _reference(folder):
+def _reference(folder, dtype):
     import transformers
 
-    model = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(folder)
+    model = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(folder, dtype=dtype)
     return model, transformers.Qwen2VLImageProcessorPil(**PROCESSOR)
 
 
@@ -125,13 +128,13 @@ def _resized(image):
 
 
 @torch.no_grad()
-def reference_logprobs(folder, tokens, images):
+def reference_logprobs(folder, tokens, images, dtype=torch.float32):
     """Of each token after the first."""
-    model, processor = _reference(folder)
+    model, processor = _reference(folder, dtype)
     ids = torch.tensor([tokens])
     pixels = processor(images=[_resized(image) for image in images], return_tensors="pt")
     logits = model(input_ids=ids, mm_token_type_ids=(ids == PLACEHOLDER).int(), **pixels).logits[0]
-    return logits.log_softmax(1)[range(len(tokens) - 1), tokens[1:]].tolist()
+    return logits.float().log_softmax(1)[range(len(tokens) - 1), tokens[1:]].tolist()
 
 
 def recorded_chats(folder):

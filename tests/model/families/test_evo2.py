@@ -248,9 +248,11 @@ def test_fp8_projections_are_weighed_as_they_are_held(small, monkeypatch, quanti
     )
 
 
-@pytest.mark.gpu
-def test_bfloat16_is_as_close_as_the_authors(shared):
-    folder = shared / "checkpoints/evo2-tiny"
+def bfloat16_errors(folder, device, layer):
+    """Those of the recorded logits, and of the logprobs of 100 sampled tokens.
+
+    A mean of `layer` is read out beside them.
+    """
     expected = load_file(folder / "expected.safetensors")
     sizes = {
         "max_model_len": 704,
@@ -258,14 +260,14 @@ def test_bfloat16_is_as_close_as_the_authors(shared):
         "max_num_batched_tokens": 300,
         "autotune": "off",
     }
-    driver = Driver(folder, device="cuda", dtype="bfloat16", **sizes)
+    driver = Driver(folder, device=device, dtype="bfloat16", **sizes)
     lengths = (1, 7, 130, 700)
     whole = [
         driver.submit(expected[f"ids.{n}"].tolist(), 0, readout=Readout("norm", "none"))
         for n in lengths
     ]
-    sampled = driver.submit(expected["ids.130"].tolist(), 100, temperature=1.0)
-    driver.submit(expected["ids.7"].tolist(), 0, readout=Readout("blocks.4.mlp.l3", "mean"))
+    sampled = driver.submit(expected["ids.130"].tolist(), 100, temperature=1.0, seed=0)
+    driver.submit(expected["ids.7"].tolist(), 0, readout=Readout(layer, "mean"))
     driver.drain()
     assert driver.stats.late_compilations == 0
     errors = (
@@ -276,12 +278,27 @@ def test_bfloat16_is_as_close_as_the_authors(shared):
     ].log_softmax(1)
     decoded = (reference[range(100), sampled.tokens] - torch.tensor(values(sampled.logprobs))).abs()
     print(
-        f"logits: {errors.mean():.4f} mean, {errors.max():.3f} most; decoded logprobs: "
-        f"{decoded.mean():.4f} mean"
+        f"{device}, logits: {errors.mean():.4f} mean, {errors.max():.3f} most; decoded logprobs: "
+        f"{decoded.mean():.4f} mean, {decoded.max():.3f} most"
     )
+    return errors, decoded
+
+
+@pytest.mark.gpu
+def test_bfloat16_is_as_close_as_the_authors(recorded):
+    errors, decoded = bfloat16_errors(recorded("evo2-tiny"), "cuda", "blocks.4.mlp.l3")
     assert errors.max() <= 0.21 and errors.mean() <= 0.025  # the authors' own, in bfloat16
     # A logprob is the difference of two.
     assert decoded.max() <= 2 * 0.21 and decoded.mean() <= 2 * 0.025
+
+
+@pytest.mark.gpu
+def test_bfloat16_is_about_as_close_as_on_a_cpu(recorded):
+    yardstick, _ = bfloat16_errors(recorded("evo2"), "cpu", "blocks.2.mlp.l3")
+    errors, decoded = bfloat16_errors(recorded("evo2"), "cuda", "blocks.2.mlp.l3")
+    mean, most = 1.5 * yardstick.mean(), 2 * yardstick.max()  # an extreme varies more than a mean
+    assert errors.max() <= most and errors.mean() <= mean
+    assert decoded.max() <= 2 * most and decoded.mean() <= 2 * mean
 
 
 @pytest.mark.gpu
