@@ -35,7 +35,7 @@ TOKENS = {
     "vision_end_token_id": "<|vision_end|>",
 }
 TEMPLATE = "{% for m in messages %} {{ m.role }} {{ m.content }}{% endfor %} assistant"
-REPLY_TOKENS = 16
+REPLY_TOKENS = 8
 START_SECONDS = 600
 
 
@@ -43,21 +43,31 @@ class Turn(NamedTuple):
     """One request's results."""
 
     first_ms: float
-    prompt_tokens: int
+    usage: dict[str, Any]
     reply: str
 
+    def __str__(self) -> str:
+        cached = (self.usage.get("prompt_tokens_details") or {}).get("cached_tokens", "?")
+        tokens = self.usage.get("prompt_tokens", "?")
+        return f"{self.first_ms:6.1f} ms, {tokens} prompt tokens, {cached} cached"
 
-def screenshot(size: tuple[int, int], rng: random.Random) -> str:
-    """A PNG of windows full of text, as a data URL."""
-    image = Image.new("RGB", size, (236, 238, 241))
+
+def window(size: tuple[int, int], rng: random.Random) -> Image.Image:
+    """A window full of text."""
+    image = Image.new("RGB", size, tuple(rng.choices(range(200, 256), k=3)))
     draw, (width, height) = ImageDraw.Draw(image), size
-    for _ in range(4):
-        left, top = rng.randrange(width // 2), rng.randrange(height // 2)
-        box = left, top, left + width // 2, top + height // 2
-        draw.rectangle(box, fill=tuple(rng.choices(range(200, 256), k=3)), outline="grey")
-        for line in range(top + 4, box[3] - 16, 18):
-            text = "".join(rng.choices("abcdefghiklmnoprstu    ", k=width // 16))
-            draw.text((left + 8, line), text, fill=tuple(rng.choices(range(120), k=3)))
+    draw.rectangle((0, 0, width - 1, height - 1), outline="grey")
+    for line in range(4, height - 16, 18):
+        text = "".join(rng.choices("abcdefghiklmnoprstu    ", k=width // 8))
+        draw.text((8, line), text, fill=tuple(rng.choices(range(120), k=3)))
+    return image
+
+
+def screenshot(size: tuple[int, int], windows: list[Image.Image], rng: random.Random) -> str:
+    """A PNG of these windows in new places on a new background, as a data URL."""
+    image = Image.new("RGB", size, tuple(rng.choices(range(256), k=3)))
+    for each in rng.sample(windows, len(windows)):
+        image.paste(each, (rng.randrange(size[0] // 2), rng.randrange(size[1] // 2)))
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=3)
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
@@ -74,21 +84,24 @@ def ask(connection: http.client.HTTPConnection, model: str, messages: list[Any])
     if response.status != 200:
         sys.exit(f"The server answered {response.status}: {response.read().decode()[:500]}")
 
-    first_ms, prompt_tokens, reply = 0.0, 0, ""
+    first_ms, reply = 0.0, ""
+    usage: dict[str, Any] = {}
     for line in response:
         if not line.startswith(b"data: {"):
             continue
         chunk = json.loads(line[6:])
         if "error" in chunk:
             sys.exit(f"The server failed: {chunk['error']}")
-        prompt_tokens = (chunk.get("usage") or {}).get("prompt_tokens", prompt_tokens)
+        usage = chunk.get("usage") or usage
         for choice in chunk["choices"]:
             delta = choice["delta"]
             text = delta.get("content") or delta.get("reasoning") or ""
             reply += text
             if not first_ms and (text or choice.get("finish_reason")):
                 first_ms = (time.perf_counter() - started) * 1e3
-    return Turn(first_ms, prompt_tokens, reply)
+    if not first_ms:
+        sys.exit("The stream ended without a token")
+    return Turn(first_ms, usage, reply)
 
 
 def measure(url: str, size: tuple[int, int], turns: int, repeats: int) -> None:
@@ -96,8 +109,12 @@ def measure(url: str, size: tuple[int, int], turns: int, repeats: int) -> None:
     if address.hostname not in ("127.0.0.1", "localhost", "::1"):
         sys.exit("The server must be on loopback")
 
-    def converse(length: int) -> list[Turn]:
-        pictures, messages, results = [screenshot(size, rng) for _ in range(length)], [], []
+    windows = [window((size[0] // 2, size[1] // 2), rng) for _ in range(4)]
+    reported = sorted({1, min(2, turns), turns})
+
+    def converse(name: str, length: int) -> list[Turn]:
+        pictures, messages = [screenshot(size, windows, rng) for _ in range(length)], []
+        results: list[Turn] = []
         with closing(http.client.HTTPConnection(address.netloc, timeout=300)) as connection:
             connection.request("GET", "/v1/models")
             model = json.load(connection.getresponse())["data"][0]["id"]
@@ -109,18 +126,20 @@ def measure(url: str, size: tuple[int, int], turns: int, repeats: int) -> None:
                 messages.append({"role": "user", "content": content})
                 results.append(ask(connection, model, messages))
                 messages.append({"role": "assistant", "content": results[-1].reply})
+                if len(results) in reported:
+                    print(f"{name}, turn {len(results):2}: {results[-1]}", flush=True)
         return results
 
-    print(f"The server's first picture: {converse(2)[0].first_ms:.0f} ms")
-    conversations = [converse(turns) for _ in range(repeats)]
+    converse("Warm-up", 2)
+    conversations = [converse(f"Conversation {n + 1}", turns) for n in range(repeats)]
     print(f"Time to first token at {size[0]}x{size[1]}, over {repeats} conversations:")
-    for number, results in enumerate(zip(*conversations, strict=True), 1):
-        if number in (1, 2, turns):
-            times = [result.first_ms for result in results]
-            print(
-                f"  turn {number:2}: median {statistics.median(times):6.1f} ms "
-                f"({min(times):.1f} to {max(times):.1f}), {results[0].prompt_tokens} prompt tokens"
-            )
+    for number in reported:
+        times = [results[number - 1].first_ms for results in conversations]
+        print(
+            f"  turn {number:2}: median {statistics.median(times):6.1f} ms "
+            f"({min(times):.1f} to {max(times):.1f})",
+            flush=True,
+        )
 
 
 def write_folder(config_file: Path, folder: Path) -> None:
