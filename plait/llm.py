@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from plait.from_vllm.keywords import read_keywords
 from plait.inputs import Given, PromptType, Tokenizing, read_prompts, read_sequences
 from plait.model.loading.source import ModelSource
+from plait.model.update.given import NamedTensors
 from plait.outputs import CompletionOutput, OutputWriter, RequestOutput
 from plait.scheduler.control import messages as control
 from plait.server.embeddings import Embedding, EmbedFields
-from plait.server.engine_client.offline import NamedTensors
 from plait.server.engine_client.session import Session
 from plait.server.frontend import Frontend, Prompt
 from plait.server.schemas.base import Schema, invalid
@@ -32,6 +32,7 @@ __all__ = ["LLM", "CompletionOutput", "RequestOutput"]
 
 Fields = TypeVar("Fields", bound=Schema)
 Params = SamplingParams | Sequence[SamplingParams] | None
+Version = str | int | None  # the label of new weights; by default, the count of updates
 
 
 class LLM:
@@ -195,7 +196,7 @@ class LLM:
         return self._session.status.version
 
     def update_weights(
-        self, tensors: NamedTensors | Mapping[str, Any], version: str | None = None
+        self, tensors: NamedTensors | Mapping[str, Any], version: Version = None
     ) -> None:
         """Replace some or all weights, given as names with whole tensors on any device.
 
@@ -203,20 +204,18 @@ class LLM:
         any is written, so the tensors must stay unchanged until this returns.
         """
         pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
-        self._session.load_tensors(pairs, version)
+        self._session.load_tensors(pairs, _label(version))
 
     def update_weights_from_disk(
-        self, model: str | os.PathLike[str], version: str | None = None
+        self, model: str | os.PathLike[str], version: Version = None
     ) -> None:
         """Serve another checkpoint of the same model."""
-        self._session.control(control.LoadCheckpoint(os.fspath(model), version=version))
+        self._session.control(control.LoadCheckpoint(os.fspath(model), version=_label(version)))
 
-    def load_adapter(
-        self, adapter: str | os.PathLike[str] | None, version: str | None = None
-    ) -> None:
+    def load_adapter(self, adapter: str | os.PathLike[str] | None, version: Version = None) -> None:
         """Merge a LoRA adapter in place of any other. With None, serve the base alone."""
         name = None if adapter is None else os.fspath(adapter)
-        self._session.control(control.LoadAdapter(name, version=version))
+        self._session.control(control.LoadAdapter(name, version=_label(version)))
 
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
@@ -283,6 +282,10 @@ class LLM:
         for choice in choices:  # the scheduler gives a whole group one priority
             choice.request.group = choice.request.priority = params.priority
         return choices
+
+
+def _label(version: Version) -> str | None:
+    return None if version is None else str(version)
 
 
 def _parsed(schema: type[Fields], fields: dict[str, Any]) -> Fields:

@@ -3,7 +3,7 @@
 import gc
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
 
 from plait.errors import PlaitError
-from plait.model.update.incoming import Incoming
+from plait.model.update.given import NamedTensors, in_memory, readable
 from plait.options import EngineOptions
 from plait.scheduler.control.controller import Controller
 from plait.scheduler.control.messages import Control, LoadTensors, Status, Update
@@ -23,7 +22,6 @@ from plait.scheduler.messages import Abort, Failed, NewRequest
 from plait.server.engine_client.client import EngineClient, Message
 
 Result = TypeVar("Result")
-NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 class OwnEngine:
@@ -45,7 +43,7 @@ class OwnEngine:
         return self._call(partial(self._controller.act, message))
 
     def load_tensors(self, tensors: NamedTensors, version: str | None) -> Status:
-        offered = [Incoming.of(name, tensor) for name, tensor in tensors]
+        offered = in_memory(tensors)
         return self._call(partial(self._controller.load_tensors, offered, Update(version=version)))
 
     def close(self) -> None:
@@ -90,9 +88,9 @@ class RankProcesses:
         """They go through temporary files, of which each rank reads only its share."""
         with tempfile.TemporaryDirectory(prefix="plait-weights-") as folder:
             files: list[str] = []
-            for name, tensor in tensors:
+            for name, tensor in readable(tensors):
                 files.append(str(Path(folder, f"{len(files)}.safetensors")))
-                save_file({name: tensor.detach().contiguous()}, files[-1])
+                save_file({name: tensor.contiguous()}, files[-1])
             return self.control(LoadTensors(files, version=version))
 
     def close(self) -> None:

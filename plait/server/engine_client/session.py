@@ -10,11 +10,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from plait.errors import PlaitError
+from plait.model.update.given import NamedTensors
 from plait.options import EngineOptions
 from plait.scheduler.control.messages import Control, Report, Status
 from plait.scheduler.messages import Abort, Failed, Ready, Stats, StepOutput
 from plait.server.engine_client.client import Message
-from plait.server.engine_client.offline import NamedTensors, OwnEngine, RankProcesses
+from plait.server.engine_client.offline import OwnEngine, RankProcesses
 from plait.server.text.choice import Choice, Delta
 
 
