@@ -3,8 +3,12 @@
 python -m benchmarks.control CONFIG [--quantization fp8] [--gpu-memory-utilization 0.6]
 
 CONFIG is a config file, which runs on random weights. The device must have room for a second copy
-of them, which stands for a trainer's. There is one start. Before each update every tensor of the
-model is zeroed, so only an update that writes them all can give the first results again.
+of them, which stands for a trainer's. There is one start, and the exit status is 1 if any result
+differs from its own.
+
+Before each update the model is zeroed, and fills the cache with its wrong state. So only an update
+that writes every tensor and forgets that state can give the first results again. During each sleep
+the freed memory is filled with NaN, as a trainer would overwrite it.
 """
 
 from __future__ import annotations
@@ -13,6 +17,7 @@ import argparse
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -22,52 +27,128 @@ from plait.model.loading.device import GIB
 from plait.model.loading.loaders import DummyLoader, TensorRequest
 from plait.model.model import Model
 from plait.model.update.catalog import Survey
-from plait.model.update.incoming import Incoming
+from plait.model.update.given import in_memory
 from plait.model.update.walk import held_tensors
 from plait.options import EngineOptions
 from plait.scheduler.control.controller import Controller
-from plait.scheduler.control.messages import Sleep, Status, Update, Wake
+from plait.scheduler.control.messages import Control, ResetCache, Sleep, Status, Update, Wake
 from plait.scheduler.engine import Engine
 
 
-def first_weights(model: Model) -> dict[str, Tensor]:
-    """The random tensors that the model was built from, whole and under their stored names."""
+class Drawing(Survey):
+    """A survey that draws the random tensors of a model, whole and under their stored names."""
+
+    def __init__(self, model: Model) -> None:
+        assert model.recipe is not None
+        super().__init__(model.runtime, model.recipe)
+        self.tensors: dict[str, Tensor] = {}
+        self._random = DummyLoader(model.runtime)
+
+    def _fill(self, out: Tensor, request: TensorRequest) -> None:
+        name, shape, dummy, *_ = request
+        self.tensors[name] = self._random.tensor(name, shape, dummy=dummy, dtype=out.dtype)
+
+
+class Trial:
+    """An engine, with the results that it gave when it was fresh."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.controller = engine, Controller(engine)
+        self.fresh = self.results()
+        self.differed = False
+
+    def results(self) -> list[tuple[int, float]]:
+        """Tokens and logprobs that pass through a prefill's graph, an eager one and decode's."""
+        client, found = Client(self.engine), list[tuple[int, float]]()
+        for length in (40, min(3000, self.engine.ready.max_model_len - 16)):
+            client.submit(client.prompt(length), 12, logprobs=0)
+            for output in client.drain():
+                values = (logprob.value for logprob in output.logprobs or ())
+                found += zip(output.tokens, values, strict=True)
+        return found
+
+    def compare(self) -> None:
+        now = self.results()
+        verdict = "equal a fresh start's to the bit"
+        if now != self.fresh:
+            self.differed = True
+            gap = max(abs(a - b) for (_, a), (_, b) in zip(now, self.fresh, strict=True))
+            verdict = f"DIFFER from a fresh start's, by up to {gap:g}"
+        late = self.engine.worker.late_compilations
+        say(f"  {len(now)} tokens and logprobs {verdict}; {late} late compilations")
+
+    def spoil(self) -> None:
+        """Zeroes the model, and fills the cache with what it then computes."""
+        for tensor in held_tensors(self.engine.worker.model).values():
+            tensor.zero_()
+        self.seconds(ResetCache())
+        if self.results() == self.fresh:
+            raise RuntimeError("the results do not depend on the weights, so they prove nothing")
+
+    def seconds(self, message: Control) -> float:
+        return timed(lambda: self.controller.act(message))
+
+
+def updates(trial: Trial) -> None:
+    model = trial.engine.worker.model
     assert model.recipe is not None
-    tensors, random = {}, DummyLoader(model.runtime)
+    model.recipe.build(drawing := Drawing(model))
+    size = sum(tensor.nbytes for tensor in drawing.tensors.values()) / GIB
 
-    class Drawing(Survey):
-        def _fill(self, out: Tensor, request: TensorRequest) -> None:
-            name, shape, dummy, *_ = request
-            tensors[name] = random.tensor(name, shape, dummy=dummy, dtype=out.dtype)
+    def update() -> Status:
+        return trial.controller.load_tensors(in_memory(drawing.tensors.items()), Update())
 
-    model.recipe.build(Drawing(model.runtime, model.recipe))
-    return tensors
+    for turn in ("first", "second"):
+        trial.spoil()
+        seconds = timed(update)
+        say(f"{turn} update, of {size:.1f} GiB in {len(drawing.tensors)} tensors: {seconds:.2f} s")
+        trial.compare()
+    drawing.tensors.clear()  # or they would count as memory that sleep does not free
 
 
-def results(engine: Engine) -> list[tuple[int, float]]:
-    """Tokens and logprobs that pass through a prefill's graph, an eager one and those of decode."""
-    client, found = Client(engine), []
-    for length in (40, min(3000, engine.ready.max_model_len - 16)):
-        client.submit(client.prompt(length), 12, logprobs=0)
-        for output in client.drain():
-            values = (logprob.value for logprob in output.logprobs or ())
-            found += zip(output.tokens, values, strict=True)
-    return found
+def sleep(trial: Trial, turn: str) -> None:
+    torch.cuda.empty_cache()
+    awake = used_bytes()
+    seconds = trial.seconds(Sleep())
+    asleep = used_bytes()
+    say(
+        f"{turn} sleep: {seconds:.2f} s, from {awake / GIB:.2f} to {asleep / GIB:.2f} GiB: "
+        f"{(awake - asleep) / max(awake, 1):.1%} freed; "
+        f"torch still holds {trial.engine.worker.reserved_bytes() / GIB:.2f} GiB"
+    )
+    overwrite(awake - asleep)
+
+
+def overwrite(size: int) -> None:
+    """Fills so much of the GPU's free memory with bytes that are NaN in every float format."""
+    if size > 0:
+        with suppress(torch.OutOfMemoryError):  # another program may have taken it
+            torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")
+        torch.cuda.empty_cache()
 
 
 def timed(act: Callable[[], Status]) -> float:
+    synchronize()
     start = time.perf_counter()
     if error := act().error:
         raise RuntimeError(error)
+    synchronize()
+    return time.perf_counter() - start
+
+
+def synchronize() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 def used_bytes() -> int:
     """On the whole GPU, with CUDA's own context."""
     free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
     return total - free
+
+
+def say(line: str) -> None:
+    print(line, flush=True)
 
 
 def main() -> None:
@@ -81,39 +162,21 @@ def main() -> None:
     parser.add_argument("--speculative-tokens", type=int, default=2)
     flags = vars(parser.parse_args())
     options = EngineOptions(flags.pop("config"), load_format="dummy", max_token_gap="off", **flags)
-    engine = Engine(options)
-    controller, model = Controller(engine), engine.worker.model
-    fresh, agreed = results(engine), []
 
-    def report(what: str) -> None:
-        now = results(engine)
-        agreed.append(now == fresh)
-        gap = max(abs(a - b) for (_, a), (_, b) in zip(now, fresh, strict=True))
-        verdict = "equal a fresh start's to the bit" if agreed[-1] else f"DIFFER, by up to {gap:g}"
-        print(f"{what}; results {verdict}; {engine.worker.late_compilations} late compilations")
+    start = time.perf_counter()
+    trial = Trial(Engine(options))
+    say(f"start: {time.perf_counter() - start:.1f} s, {len(trial.engine.worker.shapes)} graphs")
+    updates(trial)
 
-    tensors = first_weights(model)
-    size = sum(tensor.nbytes for tensor in tensors.values()) / GIB
-    for turn in ("first", "second"):
-        for tensor in held_tensors(model).values():
-            tensor.zero_()
-        offered = [Incoming.of(name, tensor) for name, tensor in tensors.items()]
-        seconds = timed(lambda offered=offered: controller.load_tensors(offered, Update()))
-        report(f"{turn} update, of {size:.1f} GiB in {len(tensors)} tensors: {seconds:.2f} s")
-        del offered
-    del tensors, tensor
-    torch.cuda.empty_cache()
+    sleep(trial, "first")  # it pins host memory
+    say(f"first waking: {trial.seconds(Wake()):.2f} s")
+    trial.compare()
 
-    for turn in ("first", "second"):  # the first pins host memory
-        awake = used_bytes()
-        seconds = timed(lambda: controller.act(Sleep()))
-        asleep = used_bytes()
-        print(
-            f"{turn} sleep: {seconds:.2f} s, from {awake / GIB:.2f} to {asleep / GIB:.2f} GiB "
-            f"({(awake - asleep) / max(awake, 1):.1%} freed)"
-        )
-        report(f"{turn} waking: {timed(lambda: controller.act(Wake())):.2f} s")
-    sys.exit(not all(agreed))
+    sleep(trial, "second")
+    weights, rest = trial.seconds(Wake(("weights",))), trial.seconds(Wake(("kv_cache",)))
+    say(f"second waking: {weights + rest:.2f} s, of which the weights took {weights:.2f} s")
+    trial.compare()
+    sys.exit(trial.differed)
 
 
 if __name__ == "__main__":
