@@ -15,6 +15,12 @@ MAX_SPECULATIVE_TOKENS = 8
 DRAFT_COUNTS = (0, 1, 2, 3, 5, 7)
 """The numbers of drafts that the engine chooses among. Each costs CUDA graphs, so they are few."""
 
+MOST_DRAFTING_ROWS = 1024
+"""The rows up to which the engine may choose to fill a step of decodes with drafts."""
+
+LOGITS_COPIES = 4
+"""The pool leaves room for this many float32 tensors of a step's logits."""
+
 DEFAULT_MAX_NUM_SEQS = {"cuda": 256, "cpu": 64}
 """Sequences that run at once on each kind of device, unless --max-num-seqs says otherwise."""
 

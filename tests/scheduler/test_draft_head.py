@@ -85,6 +85,18 @@ def test_trained_heads_give_the_recorded_values_drafts_and_steps(shared, name, c
                 assert logprob == pytest.approx(wanted, abs=TOLERANCE)
 
 
+@pytest.mark.parametrize("kind", ["dense", "qwen"])
+def test_the_head_is_right_after_a_hit_on_a_reply_whose_drafts_passed_a_page(tmp_path, kind):
+    driver = Driver(write_with_head(tmp_path, kind), max_num_seqs=2)
+    prompt, driver.policy.drafts = random_tokens(53, 0), DraftCount(7)
+    reply = driver.run(prompt, 30, temperature=1e5, seed=1)
+    assert driver.stats.accepted_tokens == driver.stats.drafted_tokens
+
+    runs = watch_drafts(driver.engine)
+    assert driver.run([*prompt, *reply.tokens][:65], 4).cached_tokens == 64
+    assert_drafts_match(driver.folder, runs)
+
+
 def test_a_quantized_checkpoint_may_have_a_plain_head(tmp_path):
     folder = shutil.copytree(FIXTURES / "modelopt-nvfp4", tmp_path / "quantized")
     dequantized_copy(folder, tmp_path)
@@ -213,6 +225,25 @@ def test_a_pool_that_the_head_makes_too_small_says_so(folder):
     Driver(folder, speculative_tokens=0, max_model_len=1024, kv_cache_memory_bytes=pool)
     with pytest.raises(PlaitError, match="--speculative-tokens 0"):
         Driver(folder, max_model_len=1024, kv_cache_memory_bytes=pool)
+
+
+@pytest.mark.parametrize(
+    ("options", "has_head"),
+    [
+        ({}, False),
+        ({"max_num_seqs": 2}, True),
+        ({"max_num_seqs": 2, "max_model_len": 1 << 20, "load_format": "dummy"}, False),
+        ({"speculative_config": '{"method": "mtp"}'}, True),
+        ({"speculative_tokens": 1}, True),
+        ({"kv_cache_memory_bytes": 1 << 19}, True),
+    ],
+)
+def test_a_head_that_leaves_no_room_to_serve_is_done_without(folder, caplog, options, has_head):
+    room = (folder / "model.safetensors").stat().st_size + (1 << 20)  # the weights do fit
+    with mock.patch("plait.model.loading.device.host_memory", lambda: room):
+        model = load_model(EngineOptions(str(folder), device="cpu", dtype="float32", **options))
+    assert (model.draft_head is not None) == has_head
+    assert ("lower --max-num-seqs" in caplog.text) != has_head
 
 
 def start_with_one_rank_short_of_memory(ranks, folder, options):

@@ -7,12 +7,22 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from plait.constants import DRAFT_COUNTS
+import torch
+
+from plait.constants import (
+    DEFAULT_MAX_NUM_SEQS,
+    DRAFT_COUNTS,
+    LOGITS_COPIES,
+    MOST_DRAFTING_ROWS,
+    PAGE,
+)
 from plait.errors import PlaitError
 from plait.layers.loader import Loader
 from plait.layers.runtime import Runtime
+from plait.model.arena import Layout
 from plait.model.config import Config
 from plait.model.light_head import LightHead
+from plait.model.loading.device import GIB, check_fit
 from plait.model.model import Model
 from plait.model.registry import Family
 from plait.options import EngineOptions
@@ -21,6 +31,7 @@ log = logging.getLogger(__name__)
 
 PREFIX = "mtp."  # of the head's tensors, in every family
 _DECLARING_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+_GPU_STEP_BYTES = 3 * GIB  # a guess at activations and graphs, which only warm-up can measure
 
 Result = TypeVar("Result")
 
@@ -80,3 +91,33 @@ def survey_with_head(
     result = survey(family, runtime)  # which raises if the head was not to blame
     log.warning("Serving without the checkpoint's MTP head: %s", reason)
     return result
+
+
+def check_room_to_draft(
+    model: Model, weight_bytes: int, runtime: Runtime, options: EngineOptions
+) -> None:
+    """Refuses a head that nobody asked for, if drafting would leave no memory for one request.
+
+    The logits of drafts can take several times what the head's weights do. This is an estimate,
+    so it yields to a user who has asked for drafts or sized the pool.
+    """
+    by_default = runtime.chooses_drafts and options.speculation.method == "auto"
+    if not by_default or options.kv_cache_memory_bytes is not None:
+        return
+
+    max_num_seqs = options.max_num_seqs or DEFAULT_MAX_NUM_SEQS[runtime.device.type]
+    rows = min(max_num_seqs * runtime.decode_width, MOST_DRAFTING_ROWS)
+    working = LOGITS_COPIES * rows * model.vocab_size * torch.float32.itemsize
+    if runtime.device.type == "cuda":
+        working += _GPU_STEP_BYTES
+    layout = Layout(model.buffers())
+    tokens = (options.max_model_len or PAGE) + runtime.decode_width
+    working += layout.blocks_for(tokens) * layout.block_bytes
+    try:
+        check_fit(weight_bytes + working, runtime, options)
+    except PlaitError:
+        raise PlaitError(
+            f"there is no room beside the weights for the {working / GIB:.1f} GiB that steps with "
+            "drafts and one request would take; lower --max-num-seqs or --max-model-len, or "
+            'insist with --speculative-config \'{"method": "mtp"}\''
+        ) from None

@@ -32,7 +32,7 @@ from plait.model.loading.device import (
     dtype_name,
 )
 from plait.model.loading.drafting import PREFIX as DRAFT_HEAD
-from plait.model.loading.drafting import survey_with_head
+from plait.model.loading.drafting import check_room_to_draft, survey_with_head
 from plait.model.loading.index import Stored, list_weights, name_weights, some
 from plait.model.loading.loaders import FLOATS, DummyLoader, MetaLoader, SafetensorsLoader
 from plait.model.loading.pickled import Pickled, PickledLoader
@@ -100,7 +100,7 @@ def load_model(options: EngineOptions, ranks: Ranks | None = None) -> Model:
         if stored is not None and source.quantization is not None:
             stored = without_activation_scales(stored)
         survey = MetaLoader(runtime, stored)
-        family.build(config, quantizing(survey, stored))
+        model = family.build(config, quantizing(survey, stored))
         if stored is not None and source.quantization is not None:
             skip_unused_kv_scales(survey)
         if stored is not None and (faults := survey.faults()):
@@ -108,6 +108,7 @@ def load_model(options: EngineOptions, ranks: Ranks | None = None) -> Model:
                 f"the tensors of {options.model} do not match its config; {'; '.join(faults)}"
             )
         check_fit(survey.bytes + survey.growth, runtime, options)
+        check_room_to_draft(model, survey.bytes + survey.growth, runtime, options)
         return _Survey(family, runtime, survey, stored, skipped)
 
     names = None if found is None else [tensor.name for tensor in found]

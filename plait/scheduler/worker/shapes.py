@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from plait.constants import DRAFT_COUNTS
+from plait.constants import DRAFT_COUNTS, MOST_DRAFTING_ROWS
 from plait.integers import power_of_2
 from plait.layers.distributed.ranks import Group
 from plait.layers.runtime import Runtime
@@ -20,7 +20,6 @@ MIXED_EXTENDS = 4
 
 # An engine that chooses its drafts tries long runs only in small batches, where rows are cheap.
 LONG_DRAFTS_DECODES = 16
-MOST_DRAFTING_ROWS = 1024
 # Decode kernels are compiled for each of these numbers of tokens in a sequence, and for the most.
 KERNEL_WIDTHS = (1, 4)
 

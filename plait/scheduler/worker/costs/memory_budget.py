@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from plait.constants import PAGE
+from plait.constants import LOGITS_COPIES, PAGE
 from plait.errors import PlaitError
 from plait.model.arena import Layout
 from plait.model.loading.device import GIB, divide_experts_hint, gpu_memory, host_memory
@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 CPU_POOL = 4 * GIB
 GRAPH_BYTES = GIB // 2
-LOGITS_COPIES = 4  # room for this many float32 tensors of a step's logits
 
 
 def output_bytes(model: Model, max_num_seqs: int, graphs: Sequence[BatchShape]) -> int:
