@@ -129,6 +129,18 @@ def test_responses_shows_an_assistants_picture_and_names_a_bad_ones_place(server
     assert refusal(server, body, RESPONSES).startswith("input[1].content[1]: the image")
 
 
+def test_responses_takes_a_url_in_chats_spelling(server):
+    content = [part(PICTURE) | {"type": "input_image"}]
+    server.ok(RESPONSES, {"input": [{"role": "user", "content": content}]})
+    assert SHOWN in server.prompt()
+
+
+def test_an_echo_does_not_say_that_a_shown_picture_was_left_out(server):
+    messages = [user("hi"), user("a", PICTURE, "b") | {"role": "assistant"}]
+    reply = server.ok(CHAT, {"messages": messages, "echo": True})
+    assert SHOWN in server.prompt() and reply["choices"][0]["message"]["content"] == "abok"
+
+
 def test_given_token_ids_do_not_displace_a_picture(seeing):
     with scripted(seeing, enable_prompt_token_ids=True) as server:
         given = {"kv_transfer_params": {"prompt_token_ids": [9] * 80}}

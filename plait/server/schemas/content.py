@@ -102,7 +102,7 @@ def flatten(content: str | Sequence[TextPart | MediaPart], show: Show | None = N
     for part in content:
         if isinstance(part, TextPart):
             texts += [separator, part.text]
-        elif show and (mark := show(part)):
+        elif show and (mark := show(part)) is not None:
             texts.append(mark)
             separator = ""
             continue

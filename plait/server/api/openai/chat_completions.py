@@ -84,7 +84,9 @@ class ChatRequest(OpenAIRequest, Conversation):
     def echoed(self) -> list[Part]:
         """What `echo` puts before the generated content."""
         last = self.messages[-1]
-        text = last.for_template()["content"] if self.echo and last.role == "assistant" else ""
+        if not self.echo or last.role != "assistant":
+            return []
+        text = last.for_template(show=lambda picture: "")["content"]
         return [Part("content", text)] if text else []
 
 

@@ -16,7 +16,7 @@ from plait.server.api.responses.tools import (
 )
 from plait.server.schemas import limits
 from plait.server.schemas.base import Schema
-from plait.server.schemas.content import MediaPart, TextPart, flatten
+from plait.server.schemas.content import ImageUrl, MediaPart, TextPart, flatten
 
 _CHAT_TYPES = {
     "input_image": "image_url",
@@ -30,7 +30,7 @@ class InputMedia(Schema):
     """An image, a file, a recording or a video."""
 
     type: Literal["input_image", "input_file", "input_audio", "input_video"]
-    image_url: str | None = None
+    image_url: ImageUrl | str | None = None
 
     def as_part(self, field: str) -> MediaPart:
         part = {"type": _CHAT_TYPES[self.type], "image_url": self.image_url}
