@@ -71,7 +71,9 @@ def _check_counts(text: str) -> None:
     quotes = brackets = commas = 0
     escape = ""
     for start in range(0, len(text), _PIECE):
-        piece = (escape + text[start : start + _PIECE]).replace("\\\\", "").replace('\\"', "")
+        piece = escape + text[start : start + _PIECE]
+        if "\\" in piece:  # base64 has none, and one character is far quicker to find than two
+            piece = piece.replace("\\\\", "").replace('\\"', "")
         escape = "\\" if piece.endswith("\\") else ""
         runs = piece.split('"')
         outside = "".join(runs[quotes % 2 :: 2])
