@@ -32,7 +32,7 @@ class PrefillCosts(NamedTuple):
     """The time of a step that prefills, as a sum of these parts, each in ms."""
 
     step: float  # whatever its size: reading the weights, mostly
-    token: float  # for each prefilled token
+    token: float  # for each prefilled token, and each draft
     pair: float  # for each earlier token that one of those attends to
     decode: float  # for each decoding sequence
 
@@ -68,7 +68,8 @@ class Pacer:
         if costs is None or not self._decodes:
             return budget
 
-        fixed_ms = costs.step + costs.decode * self._decodes
+        drafts = self._decode_rows - self._decodes
+        fixed_ms = costs.step + costs.decode * self._decodes + costs.token * drafts
         if self._gap_ms is None:
             # Equal steps reach a given worst gap in the fewest steps, so the prompt's end sets it.
             last_depth = end - min(budget, end) / 2

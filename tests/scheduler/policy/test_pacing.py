@@ -52,6 +52,14 @@ def test_chunks_shrink_with_depth_to_keep_a_given_gap(deterministic):
     assert deterministic or (chunks(plans)[0] + 3) % ROW_UNIT == 0
 
 
+def test_the_rows_of_drafts_count_towards_a_given_gap():
+    decodes, drafts, budget = 60, 60 * 7, 7000
+    pacer = Pacer(COSTS, 105)
+    pacer.begin_step(decodes, decodes + drafts, budget)
+    tokens = pacer.affordable(0, 20_000, budget)
+    assert 80 < COSTS.step + COSTS.decode * decodes + COSTS.token * (drafts + tokens) <= 105
+
+
 def test_a_cache_hit_is_priced_at_its_depth():
     document = text(20_000, 9)
     plans = prefill_plans(Pacer(COSTS, 100), [document + text(3000, 8)], cached=[document])
