@@ -83,6 +83,7 @@ def _load(
         dtype=getattr(torch, dtype),
         trust_remote_code=False,
         use_safetensors=True,
+        use_kernels=False,  # else it downloads kernels from the hub, and runs them
         device_map="auto",
         max_memory=_budget(device),
         offload_folder=disk,

@@ -1,5 +1,6 @@
 import math
 import re
+from unittest import mock
 
 import pytest
 
@@ -90,3 +91,11 @@ def test_a_reference_that_does_not_fit_in_memory_runs_from_disk(model, tmp_path,
     loaded = reference._load(model, EngineOptions(str(model)), "cpu", "float32", str(tmp_path))
     assert "disk" in loaded.hf_device_map.values()
     assert scores() == whole
+
+
+def test_the_reference_takes_no_kernels_from_the_hub(model, tmp_path, monkeypatch):
+    pytest.importorskip("accelerate")
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    with mock.patch("transformers.modeling_utils.kernelize") as kernelize:
+        reference._load(model, EngineOptions(str(model)), "cpu", "float32", str(tmp_path))
+    assert not kernelize.called

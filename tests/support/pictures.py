@@ -114,7 +114,9 @@ def user(*content):
 def _reference(folder, dtype):
     import transformers
 
-    model = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(folder, dtype=dtype)
+    model = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(
+        folder, dtype=dtype, use_kernels=False
+    )
     return model, transformers.Qwen2VLImageProcessorPil(**PROCESSOR)
 
 
