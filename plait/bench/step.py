@@ -164,12 +164,16 @@ class StepBench:
 def print_profile(name: str, work: Callable[[], object], repeats: int) -> None:
     """Lists the GPU kernels of `work`, which takes `repeats` steps and waits for the device.
 
-    Kernels overlap, so each is charged the time from its predecessor's end to its own.
+    Kernels overlap, so each is charged the time from its predecessor's end to its own. Copies to
+    and from the host run beside them, and are left out.
     """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
         work()
     kernels = [
-        event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA
+        event
+        for event in trace.events()
+        if event.device_type == torch.autograd.DeviceType.CUDA
+        and not event.name.startswith(("Memcpy DtoH", "Memcpy HtoD"))
     ]
     times: Counter[str] = Counter()
     calls: Counter[str] = Counter()
