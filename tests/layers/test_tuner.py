@@ -102,6 +102,12 @@ def test_a_folder_that_cannot_be_written_only_warns(tmp_path, caplog):
     assert chosen(tuner, 128) == 64 and "cannot be kept" in caplog.text
 
 
+def test_without_a_bucket_the_default_is_taken_untimed():
+    tuner = Tuner("runtime")
+    tune(tuner, {0: 64, None: 32})
+    assert (chosen(tuner, 0), chosen(tuner, None), tuner.measured) == (64, 16, 1)
+
+
 def test_a_launch_is_repeated_only_while_measuring():
     tuner, launches = Tuner("runtime"), []
 

@@ -27,6 +27,8 @@ from plait.layers.kernels.tuning.tuner import Tuner
 
 TALL = Tiles(m=128, n=128, k=64, warps=4, stages=6, resident=1)
 LARGE = Tiles(m=128, n=256, k=64, warps=8, stages=4, resident=1)
+THIN = Tiles(m=16, n=16, k=256, warps=1, stages=3)
+THIN_ROWS = 8
 
 
 def matmul_ref(x: Tensor, weight: Tensor, bias: Tensor | None, *, relu2: bool = False) -> Tensor:
@@ -93,13 +95,30 @@ def _tuned(
     """`multiply`, in the configuration that the tuner chooses."""
     rows = 1 if len(x) == 1 else max(power_of_2(len(x)), 16)
     shape = (*weight.shape, x.itemsize, split, epilogue)
+    offered = candidates(rows, *shape, tuner.deterministic)
+    thin = _thin_first(offered, *weight.shape) if 1 < len(x) <= THIN_ROWS else None
     return tuner.run(
         "matmul",
         (*map(int, shape), dtype.itemsize, int(bias is not None)),
-        rows,
-        candidates(rows, *shape, tuner.deterministic),
+        None if thin else rows,
+        thin or offered,
         lambda tiles: multiply(tiles, x, weight, bias, epilogue, dtype, out),
     )
+
+
+@functools.cache
+def _thin_first(offered: tuple[Tiles, ...], N: int, K: int) -> tuple[Tiles, ...] | None:
+    """`offered` with the thin tile first, where that is known to win, and else None.
+
+    The tuner times one GEMM after another, but a brief one's cost lies in the gaps to its real
+    neighbours. Taking the thin tile untimed makes Qwen3.5-9B's decode 8 faster by 2.5% on an H100.
+    """
+    thin = next((tiles for tiles in offered if tiles._replace(parts=1) == THIN), None)
+    if thin is None or triton.runtime.driver.active.get_current_target().arch != 90:
+        return None
+    if K > 4096 or cdiv(N, thin.n) * thin.parts < 3 * multiprocessors():
+        return None
+    return thin, *(tiles for tiles in offered if tiles != thin)
 
 
 @functools.cache
@@ -149,7 +168,7 @@ def candidates(
     if rows == 16:
         thin = (
             Tiles(m=16, n=32, k=64, warps=2, stages=5, parts=four),
-            Tiles(m=16, n=16, k=256, warps=1, stages=3, parts=two),
+            THIN._replace(parts=two),
             Tiles(m=16, n=32, k=128, warps=2, stages=3, parts=four),
         )
         return first, second, wide._replace(stages=4), *thin, CUBLAS

@@ -84,17 +84,21 @@ class Tuner:
         self,
         kernel: str,
         shape: tuple[int, ...],
-        bucket: int,
+        bucket: int | None,
         candidates: Sequence[Config],
         attempt: Callable[[Config], Result],
     ) -> Result:
         """Calls `attempt` with the best of `candidates`.
 
-        They are NamedTuples of ints, and the first is the default.
+        They are NamedTuples of ints, and the first is the default. Without a `bucket` nothing is
+        timed, and the others serve only if that one is wrong or does not fit.
         """
-        key = (kernel, shape, bucket)
+        key = (kernel, shape, bucket or 0)
         candidates = self._without_wrong(kernel, candidates)
-        best = self._best.get(key) or self._recall(key, candidates)
+        if bucket is None:
+            best: Config | None = candidates[0]
+        else:
+            best = self._best.get(key) or self._recall(key, candidates)
         if is_compiling():
             wanted = (
                 [*candidates]
