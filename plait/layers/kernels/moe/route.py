@@ -77,9 +77,11 @@ class RouterTiles(NamedTuple):
     split: int  # the channels in a slice
     warps: int
     stages: int
+    early: int = 0  # whether it loads its weights before it waits, if a slice is one tile deep
 
 
 FEW_ROWS = (RouterTiles(rows=16, experts=16, depth=256, split=256, warps=2, stages=3),)
+FEWEST_ROWS = (FEW_ROWS[0]._replace(early=1),)  # 3.6 µs for 6.1 at 64 rows, on an H100
 MANY_ROWS = (RouterTiles(rows=64, experts=128, depth=64, split=1024, warps=4, stages=4),)
 
 
@@ -153,6 +155,28 @@ def route_ref(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor) -> R
     return routes
 
 
+@triton.jit
+def _load_rows(
+    x: tl.tensor, row: tl.tensor, rows: int, k: tl.tensor, HIDDEN: tl.constexpr
+) -> tl.tensor:
+    inside = (row < rows)[:, None] & (k < HIDDEN)[None, :]
+    return tl.load(x + row[:, None] * HIDDEN + k[None, :], inside, 0.0)
+
+
+@triton.jit
+def _load_term(
+    terms: tl.tensor,
+    term: tl.tensor,
+    expert: tl.tensor,
+    k: tl.tensor,
+    EXPERTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+) -> tl.tensor:
+    line = (term * EXPERTS + expert).to(tl.int64)
+    inside = (expert < EXPERTS)[None, :] & (k < HIDDEN)[:, None]
+    return tl.load(terms + line[None, :] * HIDDEN + k[:, None], inside, 0.0)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _logits_kernel(
     x: tl.tensor,
@@ -169,32 +193,33 @@ def _logits_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    EARLY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Fills logits [rows, slices, STRIDE], and empties the lists."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     expert = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     split = tl.program_id(2)
+    if EARLY:
+        k = split * SPLIT + tl.arange(0, BLOCK_K)
+        held: tl.tuple = ()
+        for term in tl.static_range(TERMS):
+            held += (_load_term(terms, term, expert, k, EXPERTS, HIDDEN),)
     chain(PDL)
     if tl.program_id(0) == 0 and split == 0:
         tl.store(counts + expert, 0, expert < LISTS)
 
     steps: tl.constexpr = SPLIT // BLOCK_K
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(TERMS * steps):
-        k = split * SPLIT + step % steps * BLOCK_K + tl.arange(0, BLOCK_K)
-        a = tl.load(
-            x + row[:, None] * HIDDEN + k[None, :],
-            (row < rows)[:, None] & (k < HIDDEN)[None, :],
-            0.0,
-        )
-        line = (step // steps * EXPERTS + expert).to(tl.int64)
-        w = tl.load(
-            terms + line[None, :] * HIDDEN + k[:, None],
-            (expert < EXPERTS)[None, :] & (k < HIDDEN)[:, None],
-            0.0,
-        )
-        acc = dot(a, w, acc)
+    if EARLY:
+        a = _load_rows(x, row, rows, k, HIDDEN)
+        for term in tl.static_range(TERMS):
+            acc = dot(a, held[term], acc)
+    else:
+        for step in range(TERMS * steps):
+            k = split * SPLIT + step % steps * BLOCK_K + tl.arange(0, BLOCK_K)
+            a = _load_rows(x, row, rows, k, HIDDEN)
+            acc = dot(a, _load_term(terms, step // steps, expert, k, EXPERTS, HIDDEN), acc)
     target = logits + (row[:, None] * tl.num_programs(2) + split) * STRIDE + expert[None, :]
     tl.store(target, acc, (row < rows)[:, None] & (expert < EXPERTS)[None, :])
 
@@ -313,7 +338,7 @@ def route(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor, tuner: T
     routes = _empty_routes(router, counts, rows)
 
     def attempt(tiles: RouterTiles) -> Routes:
-        splits = cdiv(hidden, tiles.split)
+        splits, depth = cdiv(hidden, tiles.split), tiles.depth * 2 // x.element_size()
         logits = router.bias.new_empty(rows, splits, stride)
         launch(
             _logits_kernel,
@@ -331,7 +356,8 @@ def route(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor, tuner: T
             SPLIT=tiles.split,
             BLOCK_M=tiles.rows,
             BLOCK_N=tiles.experts,
-            BLOCK_K=tiles.depth * 2 // x.element_size(),
+            BLOCK_K=depth,
+            EARLY=bool(tiles.early) and tiles.split == depth,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
         )
@@ -362,5 +388,7 @@ def route(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor, tuner: T
         )
         return routes
 
-    candidates = FEW_ROWS if rows <= 256 and not tuner.deterministic else MANY_ROWS
+    candidates = MANY_ROWS
+    if rows <= 256 and not tuner.deterministic:
+        candidates = FEWEST_ROWS if rows <= 128 else FEW_ROWS
     return tuner.run("route", (outputs, hidden), power_of_2(rows), candidates, attempt)

@@ -8,6 +8,8 @@ from plait.layers.kernels.moe import route
 from plait.layers.kernels.moe.record import record_routes
 from tests.support.experts import Gate, Pick, by_row, normal
 
+EARLY = route.FEWEST_ROWS[0]._replace(split=128)  # a tile is half as deep in float32
+
 
 def assert_exact(gate, x, routes):
     experts, shares = (found[: len(x)] for found in by_row(routes))
@@ -18,12 +20,12 @@ def assert_exact(gate, x, routes):
     torch.testing.assert_close(shares[clear].double(), wanted_shares[clear], rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("tiles", route.FEW_ROWS + route.MANY_ROWS)
+@pytest.mark.parametrize("tiles", (*route.FEW_ROWS, EARLY, *route.MANY_ROWS))
 @pytest.mark.parametrize(("experts", "top_k", "normalise"), [(6, 2, True), (40, 7, False)])
 def test_kernel_and_reference_choose_as_float64_does(
     device, monkeypatch, tiles, experts, top_k, normalise
 ):
-    monkeypatch.setattr(route, "FEW_ROWS", (tiles,))
+    monkeypatch.setattr(route, "FEWEST_ROWS", (tiles,))
     gate = Gate.random(experts, 328, top_k, device, normalise=normalise)
     x = normal(20, 328, device=device)
     x[17:] = torch.nan
@@ -79,7 +81,7 @@ def test_bfloat16_terms_hold_a_float32_weight_exactly():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("experts", "hidden", "top_k"), [(128, 2688, 6), (512, 4096, 22)])
-@pytest.mark.parametrize("rows", [7, 61, 1000])
+@pytest.mark.parametrize("rows", [7, 61, 200, 1000])
 def test_real_shapes(device, experts, hidden, top_k, rows):
     gate = Gate.random(experts, hidden, top_k, device, torch.bfloat16)
     x = normal(rows, hidden, device=device, dtype=torch.bfloat16)
