@@ -14,6 +14,8 @@ A rank holds whole routed experts, and some channels of the shared one. `widen` 
 widens its own sum.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,7 @@ from plait.layers.kernels.launch import uses_triton
 from plait.layers.kernels.moe.quant_experts import run_packed_experts
 from plait.layers.kernels.moe.record import record_routes
 from plait.layers.kernels.moe.route import Router, route, split_weight
+from plait.layers.kernels.moe.row_experts import run_row_experts, suits_one_row
 from plait.layers.kernels.norm.sum_parts import sum_parts
 from plait.layers.kernels.quant.format import Matrix, QuantizedWeight, concatenate, join
 from plait.layers.kernels.quant.fp8_matmul import suits_fp8
@@ -33,6 +36,8 @@ from plait.layers.mixers.mlp import MLP
 
 ROUTES = "routes"
 """The name of the buffer that holds each token's experts, if the runtime records them."""
+
+UpAndDown = tuple[QuantizedWeight, QuantizedWeight]
 
 
 class MoE(Mixer):
@@ -123,9 +128,14 @@ class MoE(Mixer):
         return {ROUTES: routes} if self.router.reports else {}
 
     def forward(self, x: Tensor, batch: ForwardBatch, memory: Memory) -> PartialSum:
-        routes = route(x, self.router, batch.dp_rows, self.counts, self.tuner)
+        row_weights = self._row_weights(x)
+        router = self.router if row_weights is None else self.router._replace(reports=True)
+        routes = route(x, router, batch.dp_rows, self.counts, self.tuner)
         if routes.by_row is not None and ROUTES in memory:  # a draft head's has no memory
             record_routes(routes.by_row, memory[ROUTES], batch, self._replica * batch.rows)
+        if row_weights is not None:
+            return PartialSum(run_row_experts(x, *row_weights, routes, batch.dp_rows, router.first))
+
         # Nothing is written for another rank's expert.
         blank = x.new_empty if routes.ranks == 1 else x.new_zeros
         first = 0 if self.shared is None else 1  # of the parts that the experts fill
@@ -147,6 +157,20 @@ class MoE(Mixer):
         if self.shared is not None:
             self.shared.down(self.shared.inner(x), out=parts[0])
         return PartialSum(parts)
+
+    def _row_weights(self, x: Tensor) -> tuple[UpAndDown, UpAndDown] | None:
+        """The routed and the shared expert's weights, if `run_row_experts` can take this step."""
+        if len(x) > 1 or x.dtype != torch.bfloat16 or not uses_triton(x):
+            return None
+        if self.shared is None or self.latent is not None or self.tuner.deterministic:
+            return None
+        up, down = self.shared.up, self.shared.down
+        if not isinstance(up, Linear) or up.bias is not None:
+            return None
+        routed, shared = (self.up, self.down), (up.weight, down.weight)
+        if not suits_one_row(*routed, *shared):
+            return None
+        return cast(UpAndDown, routed), cast(UpAndDown, shared)
 
     def experts_chosen(self) -> Tensor:
         """How many distinct routed experts the last step chose, as a scalar on the device."""

@@ -181,7 +181,7 @@ def products(tuner, dtype, kinds, buckets):
                 functools.partial(packed, kind) if kind else functools.partial(empty, dtype=dtype)
             )
             inner = empty(6 * rows, 1856, dtype=dtype)  # the other projection has the same tiles
-            quant_experts._project(x, weights(128, 1856, 2688), routes, inner, tuner, up=True)
+            quant_experts.project(x, weights(128, 1856, 2688), routes, inner, tuner, up=True)
             multiply = packed_matmul if kind else matmul.matmul
             multiply(x, weights(10304, 2688), None, tuner, split=True)
             if kind is None:  # the MLP of Qwen3.5-4B

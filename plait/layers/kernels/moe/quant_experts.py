@@ -1,7 +1,7 @@
 """The routed experts of `moe`, where either projection or both are quantized.
 
-The grouping is the same, and the inner loops are those of `packed_matmul`. FP8 experts that get
-many rows round them to FP8 too.
+The grouping is the same, and the inner loops are those of quant/unpack.py and quant/pairs.py. FP8
+experts that get many rows round them to FP8 too, and with more still they go to fp8_experts.py.
 """
 
 from __future__ import annotations
@@ -9,22 +9,31 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from plait.integers import cdiv, power_of_2
 from plait.layers.kernels.device_functions import chain
 from plait.layers.kernels.gemm.activation import activate, relu2
-from plait.layers.kernels.launch import launch, tl, triton, uses_triton
+from plait.layers.kernels.launch import has_tma, is_cramped, launch, tl, triton, uses_triton
 from plait.layers.kernels.moe import experts as moe
+from plait.layers.kernels.moe import fp8_experts
 from plait.layers.kernels.moe.experts import find_expert_tile, most_tiles
 from plait.layers.kernels.moe.route import Routes
 from plait.layers.kernels.quant.format import Format, Matrix, QuantizedWeight
 from plait.layers.kernels.quant.fp8_matmul import round_rows, suits_fp8
+from plait.layers.kernels.quant.pairs import (
+    arrange_rows,
+    columns_per_thread,
+    paired_product,
+    suits_pairs,
+)
 from plait.layers.kernels.quant.unpack import columns_per_warp, constants, row_product, tile_product
 from plait.layers.kernels.tuning.checked import checked
 from plait.layers.kernels.tuning.tuner import Tuner
 
 FP8_MEAN_ROWS = 16  # experts that get more rows than this on average round them
+FP8_TMA_MEAN_ROWS = 64  # and above this they take the kernel of fp8_experts.py
 
 
 class QuantExpertTiles(NamedTuple):
@@ -35,6 +44,32 @@ class QuantExpertTiles(NamedTuple):
     depth: int
     warps: int = 4
     stages: int = 3
+    paired: int = 0  # whether codes are decoded in pairs
+    arranged: int = 0  # whether a pass before the product arranges the rows for that
+
+
+def _paired(*sizes: int, arranged: int = 0) -> QuantExpertTiles:
+    return QuantExpertTiles(*sizes)._replace(paired=1, arranged=arranged)
+
+
+# For bfloat16 rows, by the mean rows an expert gets. Each has beaten the unpaired ones on an H100.
+PAIRED: dict[Format, tuple[tuple[int, tuple[QuantExpertTiles, ...]], ...]] = {
+    Format.FP8: ((4, (_paired(8, 32, 256, 2, 3), _paired(8, 64, 128, 2, 3))),),
+    Format.W4A16: (
+        (4, (_paired(16, 128, 128, 4, 3), _paired(8, 64, 128, 2, 3))),
+        (8, (_paired(16, 128, 128, 4, 3),)),
+    ),
+    Format.NVFP4: (
+        (4, (_paired(8, 32, 256, 1, 3), _paired(16, 64, 128, 4, 4))),
+        (8, (_paired(16, 64, 128, 4, 4), _paired(16, 128, 128, 8, 4))),
+        (20, (_paired(32, 128, 128, 4, 3, arranged=1),)),
+        (64, (_paired(64, 128, 64, 4, 4, arranged=1),)),
+    ),
+}
+
+
+def _is_like_hopper() -> bool:
+    return has_tma() and not is_cramped()
 
 
 def candidates(
@@ -90,8 +125,12 @@ def _packed_grouped(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    X_WIDTH: tl.constexpr,
+    EACH: tl.constexpr,
+    ARRANGED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """EACH is `columns_per_thread` if codes are decoded in pairs, and otherwise 0."""
     across: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     blocks: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     tile = tl.program_id(0) // across
@@ -117,6 +156,11 @@ def _packed_grouped(
         acc = row_product(
             row, codes, scales, zeros, lines, 0, FORMAT, GROUP, K, BLOCK_K, blocks, False
         )[:, None]
+    elif EACH:
+        inputs = x + source.to(tl.int64) * X_WIDTH
+        acc = paired_product(
+            inputs, listed, codes, scales, lines, FORMAT, GROUP, K, X_WIDTH, BLOCK_K, EACH, ARRANGED
+        )
     else:
         inputs = x + source.to(tl.int64) * K
         acc = tile_product(
@@ -148,6 +192,9 @@ def _launch(
 ) -> None:
     (experts, outputs, _), rows = weights.shape, routes.choices.shape[1]
     programs = most_tiles(routes, tiles.rows) * cdiv(outputs, tiles.outputs)
+    each = columns_per_thread(weights.format, tiles.depth) if tiles.paired else 0
+    if tiles.arranged:
+        x = arrange_rows(x, weights.format, each)
     launch(
         _packed_grouped,
         (programs,),
@@ -167,6 +214,9 @@ def _launch(
         BLOCK_M=tiles.rows,
         BLOCK_N=tiles.outputs,
         BLOCK_K=tiles.depth,
+        X_WIDTH=x.shape[1],
+        EACH=each,
+        ARRANGED=bool(tiles.arranged),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **constants(weights),
@@ -194,13 +244,55 @@ def _packed_project(
     if tuner.deterministic or (out.itemsize > 2 and bucket > 1):
         options: tuple[QuantExpertTiles, ...] = (QuantExpertTiles(64, 64, 256 // out.itemsize),)
     else:
-        options = candidates(bucket, _mean_rows(weights, routes), x.shape[1], weights.format)
+        mean_rows = _mean_rows(weights, routes)
+        options = candidates(bucket, mean_rows, x.shape[1], weights.format)
+        if bucket > 1 and x.dtype == torch.bfloat16 and suits_pairs(weights) and _is_like_hopper():
+            paired = (tiles for most, tiles in PAIRED[weights.format] if mean_rows <= most)
+            options = (*next(paired, ()), *options)
     attempt = functools.partial(_launch, x, x_scales, weights, routes, out, up=up, gated=gated)
     shape = (*weights.shape, routes.top_k, *map(int, weights.kind))
     tuner.run("packed_experts_up" if up else "packed_experts_down", shape, bucket, options, attempt)
 
 
-def _project(
+@checked(moe.project_ref, noise=("x", "out"), writes=("out",))
+def _fp8_project(
+    x: Tensor,
+    x_scales: Tensor,
+    weights: QuantizedWeight,
+    routes: Routes,
+    out: Tensor,
+    tuner: Tuner,
+    *,
+    up: bool,
+    gated: bool,
+) -> None:
+    tuner.run(
+        "fp8_experts_up" if up else "fp8_experts_down",
+        (*weights.shape, routes.top_k),
+        power_of_2(routes.choices.shape[1]),
+        fp8_experts.CANDIDATES,
+        functools.partial(
+            fp8_experts.project, x, x_scales, weights, routes, out, up=up, gated=gated
+        ),
+    )
+
+
+def _takes_fp8_tiles(x: Tensor, weights: Matrix, routes: Routes, tuner: Tuner) -> bool:
+    return (
+        isinstance(weights, QuantizedWeight)
+        and suits_fp8(weights, tuner)
+        and _mean_rows(weights, routes) > FP8_TMA_MEAN_ROWS
+        and x.itemsize == 2
+        and _is_like_hopper()
+    )
+
+
+def applies_swiglu(x: Tensor, weights: Matrix, routes: Routes, tuner: Tuner) -> bool:
+    """Whether a gated `project` can give SwiGLU, rather than the gate and up side by side."""
+    return isinstance(weights, Tensor) or _takes_fp8_tiles(x, weights, routes, tuner)
+
+
+def project(
     x: Tensor,
     weights: Matrix,
     routes: Routes,
@@ -210,8 +302,12 @@ def _project(
     up: bool,
     gated: bool = False,
 ) -> None:
+    """One of the two grouped products, by the kernel that suits its weights and its rows."""
     if not isinstance(weights, QuantizedWeight):
         moe.tuned_project(x, weights, routes, out, tuner, up=up, gated=gated)
+        return
+    if _takes_fp8_tiles(x, weights, routes, tuner):
+        _fp8_project(*round_rows(x), weights, routes, out, tuner, up=up, gated=gated)
         return
     rounded = _mean_rows(weights, routes) > FP8_MEAN_ROWS and suits_fp8(weights, tuner)
     x, scales = round_rows(x) if rounded else (x, None)
@@ -228,8 +324,8 @@ def run_packed_experts(
         run_packed_experts_ref(x, up, down, routes, out)
     else:
         assert x.is_contiguous() and out.is_contiguous()
-        inner, gated = x.new_empty(len(x) * routes.top_k, up.shape[1]), up.shape[1] > down.shape[2]
-        _project(x, up, routes, inner, tuner, up=True, gated=gated)
-        _project(
-            activate(inner, gated=True) if gated else inner, down, routes, out, tuner, up=False
-        )
+        gated = up.shape[1] > down.shape[2]
+        apart = gated and not applies_swiglu(x, up, routes, tuner)
+        inner = x.new_empty(len(x) * routes.top_k, up.shape[1] if apart else down.shape[2])
+        project(x, up, routes, inner, tuner, up=True, gated=gated)
+        project(activate(inner, gated=True) if apart else inner, down, routes, out, tuner, up=False)

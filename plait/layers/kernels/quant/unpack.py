@@ -103,7 +103,7 @@ def _values(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_codes(
+def load_codes(
     codes: tl.tensor,
     lines: tl.tensor,
     block: tl.tensor,
@@ -118,7 +118,7 @@ def _load_codes(
 
 
 @triton.jit
-def _load_groups(
+def load_groups(
     table: tl.tensor,
     lines: tl.tensor,
     block: tl.tensor,
@@ -180,12 +180,12 @@ def row_product(
     held_zeros: tl.tuple = ()
     for i in tl.static_range(PIECES):
         held += (
-            _load_codes(codes.to(tl.pointer_type(tl.int32)), lines, first + i, K, BLOCK_K, FORMAT),
+            load_codes(codes.to(tl.pointer_type(tl.int32)), lines, first + i, K, BLOCK_K, FORMAT),
         )
         if scales is not None:
-            held_scales += (_load_groups(scales, lines, first + i, K, BLOCK_K, GROUP, span),)
+            held_scales += (load_groups(scales, lines, first + i, K, BLOCK_K, GROUP, span),)
         if zeros is not None:
-            held_zeros += (_load_groups(zeros, lines, first + i, K, BLOCK_K, GROUP, span),)
+            held_zeros += (load_groups(zeros, lines, first + i, K, BLOCK_K, GROUP, span),)
     chain(PDL)
     acc = tl.zeros([lines.shape[0], BLOCK_K // span], tl.float32)
     for i in tl.static_range(PIECES):
@@ -224,7 +224,7 @@ def _scaled(
         spans = spans * _lift(span, FORMAT)[None, None, :] * (factor * _PER_UNIT)
     if zeros is not None:
         spans -= (
-            _load_groups(zeros, lines, block, K, BLOCK_K, GROUP, span).to(tl.float32)[:, :, None]
+            load_groups(zeros, lines, block, K, BLOCK_K, GROUP, span).to(tl.float32)[:, :, None]
             * factor
         )
     elif FORMAT == W4A16:
@@ -245,11 +245,11 @@ def load_tile(
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     """float32 [lines, BLOCK_K] of W, without row scales."""
-    w = _load_codes(codes, lines, block, K, BLOCK_K, FORMAT)
+    w = load_codes(codes, lines, block, K, BLOCK_K, FORMAT)
     if scales is None:
         tile = w.to(tl.float32)
     else:
-        scale = _load_groups(scales, lines, block, K, BLOCK_K, GROUP, min(GROUP, 32))
+        scale = load_groups(scales, lines, block, K, BLOCK_K, GROUP, min(GROUP, 32))
         tile = _scaled(w, scale, zeros, lines, block, FORMAT, GROUP, K)
     return tile
 
@@ -280,15 +280,15 @@ def tile_product(
     acc = tl.zeros([lines.shape[0], inputs.shape[0]], tl.float32)
     # Too narrow for the compiler to fetch ahead, so they are fetched a block early.
     if scales is not None:
-        coming = _load_groups(scales, lines, first, K, BLOCK_K, GROUP, span)
+        coming = load_groups(scales, lines, first, K, BLOCK_K, GROUP, span)
     for block in range(first, last):
         rows = tl.load(
             inputs[None, :] + block * BLOCK_K + k, real[None, :] & (block * BLOCK_K + k < K), 0.0
         )
-        w = _load_codes(codes, lines, block, K, BLOCK_K, FORMAT)
+        w = load_codes(codes, lines, block, K, BLOCK_K, FORMAT)
         if scales is not None:
             tile = _scaled(w, coming, zeros, lines, block, FORMAT, GROUP, K)
-            coming = _load_groups(scales, lines, block + 1, K, BLOCK_K, GROUP, span)
+            coming = load_groups(scales, lines, block + 1, K, BLOCK_K, GROUP, span)
             acc = dot(tile.to(rows.dtype), rows, acc)
         elif rows.dtype == w.dtype:
             acc = tl.dot(w, rows, acc)
