@@ -91,7 +91,9 @@ class MoE(Mixer):
         size, routed = latent or hidden, f"{name}.experts"
         inputs = ("gate", "up") if gated else ("up",)
         self.up = _load_experts(loader, routed, inputs, (experts, width, size), held)
+        _release_freed(weight.device)
         self.down = _load_experts(loader, routed, ("down",), (experts, size, width), held)
+        _release_freed(weight.device)
 
         self.shared: MLP | None = None  # one without a gate
         self.shared_stacks: tuple[Matrix, Matrix] | None = None  # a gated one that could not join
@@ -100,7 +102,9 @@ class MoE(Mixer):
             up, down = _load_shared(loader, f"{name}.shared_expert", inputs, hidden, shared_width)
             if _alike(up, self.up) and _alike(down, self.down):
                 self.up = join([self.up, up], runtime.dtype)
+                _release_freed(weight.device)
                 self.down = join([self.down, down], runtime.dtype)
+                _release_freed(weight.device)
             else:
                 self.shared_stacks = up, down
         elif shared_width is not None:
@@ -190,6 +194,16 @@ class MoE(Mixer):
     def _expert_cost(self, stack: Matrix, chosen: int) -> Cost:
         flops = 2 * chosen * stack[0].numel()
         return Cost(flops=flops, fp8_flops=flops if suits_fp8(stack, self.tuner) else 0)
+
+
+def _release_freed(device: torch.device) -> None:
+    """Hands the memory of a stack that was just replaced back to the driver.
+
+    torch would otherwise cut the next weights out of it, which pins the rest. That lost 17 GiB
+    over the layers of Qwen3.5-35B-A3B.
+    """
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 def _load_router(

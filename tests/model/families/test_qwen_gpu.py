@@ -4,7 +4,10 @@ import json
 import statistics
 
 import pytest
+import torch
 
+from plait.model.loading.load import load_model
+from plait.options import EngineOptions
 from plait.testing import check_model
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driver import Driver, random_tokens, values
@@ -88,3 +91,19 @@ def test_real_heads_in_bfloat16(tmp_path):
 def test_a_qwen_conforms_in_float32(tmp_path, name):
     reference = save_hybrid(tmp_path, QWENS[name])
     check_model(tmp_path, reference, ranks=1, device="cuda", kv_cache_memory_bytes=1 << 26)
+
+
+def test_loading_stacks_of_experts_strands_no_memory(tmp_path):
+    wide = {"hidden_size": 2048, "num_experts": 256, "moe_intermediate_size": 512}
+    config = QWENS["qwen3_5_moe"] | wide | {"shared_expert_intermediate_size": 512}
+    config |= {"num_hidden_layers": 3, "vocab_size": 256}
+    transformers = pytest.importorskip("transformers")
+    transformers.AutoConfig.for_model(**config).save_pretrained(tmp_path)
+
+    def stranded():
+        return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    torch.cuda.empty_cache()
+    before = stranded()
+    model = load_model(EngineOptions(str(tmp_path), load_format="dummy", dtype="bfloat16"))
+    assert stranded() - before < model.blocks[-1].mixer.down.nbytes / 2
