@@ -111,7 +111,7 @@ def _thin_first(offered: tuple[Tiles, ...], N: int, K: int) -> tuple[Tiles, ...]
     """`offered` with the thin tile first, where that is known to win, and else None.
 
     The tuner times one GEMM after another, but a brief one's cost lies in the gaps to its real
-    neighbours. Taking the thin tile untimed makes Qwen3.5-9B's decode 8 faster by 2.5% on an H100.
+    neighbours. Taking the thin tile untimed makes Qwen3.5-9B's decode 8 faster by 2% on an H100.
     """
     thin = next((tiles for tiles in offered if tiles._replace(parts=1) == THIN), None)
     if thin is None or triton.runtime.driver.active.get_current_target().arch != 90:
