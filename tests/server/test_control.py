@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fastapi.testclient import TestClient
+from msgspec.structs import replace
 
 import plait
 from plait.errors import PlaitError
@@ -18,7 +19,7 @@ from plait.server.service import ServerOptions
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driver import TOLERANCE, random_tokens
 from tests.support.reference import reference_logits
-from tests.support.serving import Server, serving, wait_until
+from tests.support.serving import ScriptedEngine, Server, scripted, serving, wait_until
 from tests.support.updates import copy_with, trained, weights_in, write_adapter
 
 PROMPT = random_tokens(150, 0)
@@ -146,6 +147,23 @@ def test_weights_from_a_folder_are_served_and_named(server, folders):
     assert choice["weight_versions"] == [{"version": "s7", "start": 0, "end": 3}]
     assert server.chat(max_tokens=1)["choices"][0]["weight_versions"][0]["version"] == "s7"
     assert server.http.get("/v1/models").headers["x-weight-version"] == "s7"
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_a_whole_reply_names_every_version_that_computed_it(folders, monkeypatch, max_tokens):
+    outputs, versions = ScriptedEngine._outputs, iter(["7", "7", "8"])
+
+    def across_an_update(engine, request):
+        version = next(versions)
+        return (replace(each, weight_version=version) for each in outputs(engine, request))
+
+    monkeypatch.setattr(ScriptedEngine, "_outputs", across_an_update)
+    with scripted(folders[0], enable_control_api=True) as server:
+        server.say("Hello")
+        body = {"prompt": ["a b", "c d", "e f"], "max_tokens": max_tokens, "echo": True}
+        response = server.post("/v1/completions", body | {"logprobs": 0})
+    assert response.status_code == 200
+    assert response.headers.get_list("x-weight-version") == ["7", "8"]
 
 
 def test_a_broadcast_in_parts_is_one_update_and_a_bad_one_changes_nothing(server, folders):

@@ -23,6 +23,7 @@ from plait.server.api.body import parse_json, read_body
 from plait.server.api.control_access import check_caller
 from plait.server.api.endpoint import ready_service
 from plait.server.api.errors import ApiError
+from plait.server.api.reply import VERSIONS_USED
 from plait.server.control import ControlError, ControlLine, Mode
 from plait.server.schemas.base import Schema
 from plait.server.service import Service
@@ -93,7 +94,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 class _VersionHeader:
-    """Middleware that names the weights' version, as of when each reply begins."""
+    """Middleware that names the weights that computed a whole reply, or else those now served."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
@@ -101,8 +102,9 @@ class _VersionHeader:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def stamped(message: Message) -> None:
             if message["type"] == "http.response.start" and not self._service.trouble:
-                version = self._service.dispatcher.control.status.version
-                MutableHeaders(scope=message).append("x-weight-version", version)
+                served = self._service.dispatcher.control.status.version
+                for version in scope.get(VERSIONS_USED) or [served]:
+                    MutableHeaders(scope=message).append("x-weight-version", version)
             await send(message)
 
         await self._app(scope, receive, stamped)

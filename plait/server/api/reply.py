@@ -26,6 +26,7 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+VERSIONS_USED = "plait.weight_versions"  # in the ASGI scope of a whole reply, for its header
 _TOKENS_AT_ONCE = 1024  # more are written in a thread, as they would hold up the other streams
 _LOGPROBS_A_TOKEN = 16
 _FLOAT_BYTES_AT_ONCE = 2**20  # more scores or embeddings make a large reply
@@ -102,6 +103,8 @@ class ReplyResponse(Response):
                 if self._reply.stream:
                     return await self._stream(generation, send)
                 response = await self._whole(generation, scope["path"])
+                used = (each for choice in self._reply.choices for each in choice.versions_used)
+                scope[VERSIONS_USED] = list(dict.fromkeys(used))
             finally:
                 watcher.cancel()
         return await response(scope, receive, send)

@@ -81,6 +81,7 @@ class Choice:
         self.times = Times()
         self.routed_experts: RoutedExperts | None = None  # set if its request asks for them
         self.weight_versions: list[WeightVersionSpan] = []
+        self.last_version: str | None = None  # known also where no token is generated
         self.floats = b""  # its readout or packed scores
         # The stop string, or one of the request's own stop ids.
         self.stop_reason: str | int | None = None
@@ -123,6 +124,8 @@ class Choice:
                 finish = "stop"
                 break
         self._note_version(output.weight_version, count)
+        if output.finish_reason != "abort":  # no weights made that output
+            self.last_version = output.weight_version
         self.generated += count
         if finish:
             if not (stops and stops.matched):
@@ -136,6 +139,13 @@ class Choice:
                 finish = "tool_calls"
         logprobs = output.logprobs[:count] if output.logprobs else ()
         return Delta(self.index, output.tokens[:count], text, parts, logprobs, finish)
+
+    @property
+    def versions_used(self) -> list[str]:
+        """Of the weights that computed its results so far, the earliest first."""
+        if self.weight_versions or self.last_version is None:
+            return [span.version for span in self.weight_versions]
+        return [self.last_version]
 
     def _note_version(self, version: str, count: int) -> None:
         spans = self.weight_versions
