@@ -14,7 +14,7 @@ written once, by one program, and a pad row's never.
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -245,6 +245,22 @@ def most_tiles(routes: Routes, height: int) -> int:
     )
 
 
+def grouping(routes: Routes, weights: Matrix, *, up: bool, gated: bool) -> dict[str, Any]:
+    """The arguments with which a grouped kernel finds its expert's rows and its outputs."""
+    experts, outputs, _ = weights.shape
+    return {
+        "counts": routes.counts,
+        "choices": routes.choices,
+        "shares": routes.shares,
+        "rows": routes.choices.shape[1],
+        "UP": up,
+        "GATED": gated,
+        "EXPERTS": experts,
+        "N": outputs,
+        "BLOCK_E": power_of_2(experts),
+    }
+
+
 def project(
     x: Tensor,
     weights: Tensor,
@@ -256,7 +272,7 @@ def project(
     gated: bool = False,
 ) -> None:
     """One of the two grouped products, with weights [experts, outputs, inputs]."""
-    (experts, outputs, inputs), rows = weights.shape, routes.choices.shape[1]
+    experts, outputs, inputs = weights.shape
     depth = tiles.depth * 2 // x.element_size()
     swiglu = gated and out.shape[1] < outputs
     tma = bool(tiles.tma) and inputs * x.element_size() % 16 == 0
@@ -271,17 +287,9 @@ def project(
         x=x,
         weights=operand,
         out=out,
-        counts=routes.counts,
-        choices=routes.choices,
-        shares=routes.shares,
-        rows=rows,
-        UP=up,
-        GATED=gated,
+        **grouping(routes, weights, up=up, gated=gated),
         SWIGLU=swiglu,
-        EXPERTS=experts,
-        N=outputs,
         K=inputs,
-        BLOCK_E=power_of_2(experts),
         BLOCK_M=tiles.rows,
         BLOCK_N=tiles.outputs,
         BLOCK_K=depth,

@@ -18,7 +18,7 @@ from plait.layers.kernels.device_functions import chain
 from plait.layers.kernels.gemm.activation import relu2
 from plait.layers.kernels.gemm.swiglu import swiglu_tile
 from plait.layers.kernels.launch import describe, launch, tl, triton
-from plait.layers.kernels.moe.experts import find_expert_tile, most_tiles
+from plait.layers.kernels.moe.experts import find_expert_tile, grouping, most_tiles
 from plait.layers.kernels.moe.route import Routes
 from plait.layers.kernels.quant.format import QuantizedWeight
 
@@ -171,16 +171,8 @@ def project(
         narrow_weights=weights_by(last),
         row_scales=weights.row_scales,
         out=out,
-        counts=routes.counts,
-        choices=routes.choices,
-        shares=routes.shares,
-        rows=routes.choices.shape[1],
-        UP=up,
-        GATED=gated,
-        EXPERTS=experts,
-        N=outputs,
+        **grouping(routes, weights, up=up, gated=gated),
         K=inputs,
-        BLOCK_E=power_of_2(experts),
         BLOCK_M=tiles.rows,
         BLOCK_N=tiles.outputs,
         BLOCK_K=_DEPTH,

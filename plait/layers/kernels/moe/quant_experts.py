@@ -18,7 +18,7 @@ from plait.layers.kernels.gemm.activation import activate, relu2
 from plait.layers.kernels.launch import has_tma, is_cramped, launch, tl, triton, uses_triton
 from plait.layers.kernels.moe import experts as moe
 from plait.layers.kernels.moe import fp8_experts
-from plait.layers.kernels.moe.experts import find_expert_tile, most_tiles
+from plait.layers.kernels.moe.experts import find_expert_tile, grouping, most_tiles
 from plait.layers.kernels.moe.route import Routes
 from plait.layers.kernels.quant.format import Format, Matrix, QuantizedWeight
 from plait.layers.kernels.quant.fp8_matmul import round_rows, suits_fp8
@@ -190,8 +190,7 @@ def _launch(
     up: bool,
     gated: bool,
 ) -> None:
-    (experts, outputs, _), rows = weights.shape, routes.choices.shape[1]
-    programs = most_tiles(routes, tiles.rows) * cdiv(outputs, tiles.outputs)
+    programs = most_tiles(routes, tiles.rows) * cdiv(weights.shape[1], tiles.outputs)
     each = columns_per_thread(weights.format, tiles.depth) if tiles.paired else 0
     if tiles.arranged:
         x = arrange_rows(x, weights.format, each)
@@ -202,15 +201,7 @@ def _launch(
         x_scales=x_scales,
         **weights.arguments,
         out=out,
-        counts=routes.counts,
-        choices=routes.choices,
-        shares=routes.shares,
-        rows=rows,
-        N=outputs,
-        UP=up,
-        GATED=gated,
-        EXPERTS=experts,
-        BLOCK_E=power_of_2(experts),
+        **grouping(routes, weights, up=up, gated=gated),
         BLOCK_M=tiles.rows,
         BLOCK_N=tiles.outputs,
         BLOCK_K=tiles.depth,
