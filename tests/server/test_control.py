@@ -16,11 +16,10 @@ import plait
 from plait.errors import PlaitError
 from plait.server.api.control_access import check_listener
 from plait.server.service import ServerOptions
-from tests.support.checkpoints import write_checkpoint
 from tests.support.driver import TOLERANCE, random_tokens
 from tests.support.reference import reference_logits
 from tests.support.serving import ScriptedEngine, Server, scripted, serving, wait_until
-from tests.support.updates import copy_with, trained, weights_in, write_adapter
+from tests.support.updates import copy_with, old_and_new, weights_in, write_adapter
 
 PROMPT = random_tokens(150, 0)
 KEY = {"Authorization": "Bearer k"}
@@ -28,9 +27,7 @@ KEY = {"Authorization": "Bearer k"}
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("control")
-    old = write_checkpoint(root / "old", "moe")
-    return old, copy_with(old, root / "new", trained(weights_in(old)))
+    return old_and_new(tmp_path_factory.mktemp("control"), "moe")
 
 
 def start(folder, *flags):

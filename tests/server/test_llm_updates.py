@@ -5,10 +5,9 @@ import torch
 
 import plait
 from plait.errors import PlaitError
-from tests.support.checkpoints import write_checkpoint
 from tests.support.driver import TOLERANCE, random_tokens
 from tests.support.reference import reference_logits
-from tests.support.updates import copy_with, trained, weights_in
+from tests.support.updates import old_and_new, weights_in
 
 PROMPT = random_tokens(40, 0)
 HEAD = "lm_head.weight"
@@ -16,9 +15,7 @@ HEAD = "lm_head.weight"
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("updates")
-    old = write_checkpoint(root / "old")
-    return old, copy_with(old, root / "new", trained(weights_in(old)))
+    return old_and_new(tmp_path_factory.mktemp("updates"))
 
 
 @pytest.fixture

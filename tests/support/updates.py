@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from plait.model.update.incoming import Incoming
+from tests.support.checkpoints import write_checkpoint
 
 
 def weights_in(folder):
@@ -28,6 +29,12 @@ def copy_with(folder, target, tensors):
     shutil.copytree(folder, target, ignore=shutil.ignore_patterns("model*.safetensors*"))
     save_file(weights_in(folder) | tensors, target / "model.safetensors")
     return target
+
+
+def old_and_new(root, kind="dense"):
+    """A tiny checkpoint, and a copy with all its weights changed."""
+    old = write_checkpoint(root / "old", kind)
+    return old, copy_with(old, root / "new", trained(weights_in(old)))
 
 
 def offer(tensors):

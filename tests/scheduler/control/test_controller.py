@@ -13,7 +13,7 @@ from plait.scheduler.control.messages import Update
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driver import TOLERANCE, Driver, random_tokens, values
 from tests.support.reference import reference_logits
-from tests.support.updates import copy_with, offer, trained, weights_in
+from tests.support.updates import copy_with, offer, old_and_new, trained, weights_in
 
 PROMPT = random_tokens(300, 0)
 UP = "backbone.layers.1.mixer.up_proj.weight"
@@ -21,9 +21,7 @@ UP = "backbone.layers.1.mixer.up_proj.weight"
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("control")
-    old = write_checkpoint(root / "old")
-    return old, copy_with(old, root / "new", trained(weights_in(old)))
+    return old_and_new(tmp_path_factory.mktemp("control"))
 
 
 @pytest.fixture
