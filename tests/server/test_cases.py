@@ -6,6 +6,10 @@ import pytest
 
 from tests.support.serving import serving
 
+# Cases whose recorded answer is the likeliest of several. In this one, the model's own logits
+# nearly cancel the bias toward the end of the turn, and one reply in eight goes on.
+GREEDY = {"force_nonempty_content"}
+
 
 @pytest.mark.slow
 def test_every_recorded_request_gets_its_answer(shared):
@@ -14,7 +18,8 @@ def test_every_recorded_request_gets_its_answer(shared):
     wrong = {}
     with serving(shared / "checkpoints" / "nemotron-3-tiny", *flags) as server:
         for case in map(json.loads, lines):
-            response, expected = server.post(case["path"], case["body"]), case["expect"]
+            body = case["body"] | ({"temperature": 0} if case["name"] in GREEDY else {})
+            response, expected = server.post(case["path"], body), case["expect"]
             if (
                 response.status_code != expected["status"]
                 or expected.get("contains", "") not in response.text
