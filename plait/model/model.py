@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from plait.constants import LOGITS_COPIES
 from plait.layers.communicator import LayerCommunicator
 from plait.layers.forward_batch import ForwardBatch
 from plait.layers.linear import Linear
@@ -128,6 +129,10 @@ class Model:
         """Float32 [rows, vocab_size], whole on every rank."""
         own = self.head(hidden, dtype=torch.float32)
         return join_logits(own, self.vocab_size, self.runtime.ranks.replica)
+
+    def logits_bytes(self, rows: int) -> int:
+        """The memory that a step needs to sample from so many rows of logits."""
+        return LOGITS_COPIES * rows * self.vocab_size * torch.float32.itemsize
 
     def draft_logits(self, hidden: Tensor, table: Tensor, seq_lens: Tensor) -> Tensor:
         """As `logits`, but with a light head only of the tokens that `sample` may then choose."""

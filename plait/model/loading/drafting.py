@@ -7,15 +7,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import torch
-
-from plait.constants import (
-    DEFAULT_MAX_NUM_SEQS,
-    DRAFT_COUNTS,
-    LOGITS_COPIES,
-    MOST_DRAFTING_ROWS,
-    PAGE,
-)
+from plait.constants import DEFAULT_MAX_NUM_SEQS, DRAFT_COUNTS, MOST_DRAFTING_ROWS, PAGE
 from plait.errors import PlaitError
 from plait.layers.loader import Loader
 from plait.layers.runtime import Runtime
@@ -107,7 +99,7 @@ def check_room_to_draft(
 
     max_num_seqs = options.max_num_seqs or DEFAULT_MAX_NUM_SEQS[runtime.device.type]
     rows = min(max_num_seqs * runtime.decode_width, MOST_DRAFTING_ROWS)
-    working = LOGITS_COPIES * rows * model.vocab_size * torch.float32.itemsize
+    working = model.logits_bytes(rows)
     if runtime.device.type == "cuda":
         working += _GPU_STEP_BYTES
     layout = Layout(model.buffers())

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from plait.constants import LOGITS_COPIES, PAGE
+from plait.constants import PAGE
 from plait.errors import PlaitError
 from plait.model.arena import Layout
 from plait.model.loading.device import GIB, divide_experts_hint, gpu_memory, host_memory
@@ -26,8 +26,7 @@ GRAPH_BYTES = GIB // 2
 def output_bytes(model: Model, max_num_seqs: int, graphs: Sequence[BatchShape]) -> int:
     """The memory for a step's logits, and for the result that each graph keeps."""
     runtime = model.runtime
-    logits_rows = max(most_decode_rows(runtime, max_num_seqs), 256)
-    logits = LOGITS_COPIES * logits_rows * model.vocab_size * torch.float32.itemsize
+    logits = model.logits_bytes(max(most_decode_rows(runtime, max_num_seqs), 256))
     # A graph with prefills may keep the residual too.
     kept_rows = sum(shape.rows * (2 if shape.extends else 1) for shape in graphs)
     return logits + kept_rows * model.hidden * runtime.dtype.itemsize
