@@ -24,12 +24,14 @@ class Mock:
         self.tokens_per_word, self.usage, self.model, self.script = 1, True, "mock", None
         self.bodies, self.headers = [], []
         self.tokenizer = None  # with one, it has /tokenize and /detokenize
+        self.metrics = None  # with this function, it has /metrics
         self.running = self.peak = 0
 
     def app(self):
         app = web.Application()
         app.router.add_get("/v1/models", self.models)
         app.router.add_get("/health", self.models)
+        app.router.add_get("/metrics", self.scrape)
         app.router.add_post("/v1/completions", self.generate)
         app.router.add_post("/v1/chat/completions", self.generate)
         app.router.add_post("/{route:(de)?tokenize}", self.tokenize)
@@ -44,6 +46,11 @@ class Mock:
         if max(body["tokens"]) >= self.tokenizer.get_vocab_size():
             raise web.HTTPBadRequest
         return web.json_response({"prompt": self.tokenizer.decode(body["tokens"])})
+
+    async def scrape(self, request):
+        if self.metrics is None:
+            raise web.HTTPNotFound
+        return web.Response(body=self.metrics())
 
     async def models(self, request):
         return web.json_response({"data": [{"id": self.model}]})

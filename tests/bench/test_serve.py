@@ -18,39 +18,19 @@ import pytest
 import tokenizers
 from aiohttp import web
 
-from plait.bench.serve import command, report
 from plait.bench.serve.client import Client
 from plait.bench.serve.driver import Driver
 from plait.bench.serve.options import Load, Target, Workload
 from plait.bench.serve.summary import summarise
 from plait.bench.serve.workload import synthetic
-from plait.cli import app
 from plait.errors import PlaitError, RequestError
 from plait.server.text.dna import read_dna
+from tests.bench.conftest import SHORT
 from tests.bench.mock_server import event
 from tests.support.checkpoints import write_checkpoint
 from tests.support.serving import ROOT, serving, wait_until
 
 PROBES = 2
-SHORT = "--input-len 20 --output-len 4"
-
-
-@pytest.fixture
-def bench(mock, tmp_path, monkeypatch):
-    """Runs the command and returns its JSON.
-
-    Plots and collections take most of a run, so they are left out.
-    """
-    monkeypatch.setattr(report, "LATENCIES", {})
-    monkeypatch.setattr(command.gc, "collect", lambda: None)
-    monkeypatch.chdir(tmp_path)
-
-    def bench(flags, *more, url=mock.url):
-        common = f"bench serve --base-url {url} --result-filename out.json {SHORT} {flags}"
-        app([*common.split(), *more], standalone_mode=False)
-        return json.loads((tmp_path / "out.json").read_text())
-
-    return bench
 
 
 def drive(mock, load, conversations=None):

@@ -19,6 +19,7 @@ from plait.errors import PlaitError
 KEEP_ALIVE_SECONDS = 2
 LINGER_SECONDS = 0.1  # for the end of a body after [DONE], which lets the connection be used again
 LISTING_SECONDS = 30
+METRICS_SECONDS = 5
 MOST_MESSAGE_CHARACTERS, MOST_ERROR_BYTES, MOST_LISTING_BYTES = 300, 1 << 16, 16 << 20
 
 Reply = TypeVar("Reply")
@@ -120,6 +121,18 @@ class Client:
                 return msgspec.json.decode(await _read(reply, MOST_LISTING_BYTES), type=kind)
         except (aiohttp.ClientError, OSError, ValueError, RecursionError):
             return None
+
+    async def metrics(self) -> str:
+        """The server's Prometheus metrics, or nothing where it does not give them."""
+        try:
+            async with (
+                asyncio.timeout(METRICS_SECONDS),
+                self._session.get(f"{self.target.root}/metrics", allow_redirects=False) as reply,
+            ):
+                body = await _read(reply, MOST_LISTING_BYTES) if reply.status == 200 else b""
+        except (aiohttp.ClientError, OSError):
+            return ""
+        return body.decode(errors="replace")
 
     async def send(self, request: dict[str, Any], sample: Sample) -> str:
         """Fills in `sample` as the reply arrives, and returns a chat's text."""

@@ -22,6 +22,7 @@ from plait.bench.serve.driver import Driver
 from plait.bench.serve.options import MOST_STREAMS, Load, Target, Workload
 from plait.bench.serve.report import COLOURS, render_report
 from plait.bench.serve.results import FORMAT_VERSION, Point, Results, encode_results, read_results
+from plait.bench.serve.speculation import read_speculation, speculation_between
 from plait.bench.serve.stream import Sample
 from plait.bench.serve.summary import summarise
 from plait.bench.serve.tables import number
@@ -154,17 +155,20 @@ class Sweep:
         return self.words
 
     async def _point(self, driver: Driver, title: str) -> Point:
+        before, after = await read_speculation(driver.client), None
         gc.collect()
         gc.freeze()  # a full collection of the libraries' objects would stall every stream
         progress, interrupted = asyncio.create_task(show_progress(driver, title)), False
         try:
             await driver.run()
+            after = await read_speculation(driver.client)
         except asyncio.CancelledError:
             interrupted = True
         progress.cancel()
         await asyncio.wait([progress])
         gc.unfreeze()
         point = summarise(driver, self.goodput_ms, interrupted=interrupted)
+        point.speculation = speculation_between(before, after)
         if not self.detailed:
             point.requests = None
         outcome = (

@@ -46,6 +46,14 @@ class Request(Struct):
     error: str | None
 
 
+class Speculation(Struct):
+    """A server's own counts of its drafts."""
+
+    steps: int  # one for each sequence in each step where it had drafts
+    drafted: int
+    accepted: int
+
+
 class Point(Struct, omit_defaults=True):
     """What one load measured. None stands for what could not be known."""
 
@@ -74,6 +82,7 @@ class Point(Struct, omit_defaults=True):
     client_cpu_share: float
     notes: list[str]
     requests: list[Request] | None = None
+    speculation: Speculation | None = None
 
 
 class Results(Struct):

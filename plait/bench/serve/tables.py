@@ -65,6 +65,23 @@ def latency_table(results: Results, name: str) -> Table:
     return Table(f"{LATENCIES[name]}, ms", ["Load", *columns], rows)
 
 
+def speculation_table(results: Results) -> Table:
+    """A row for each point at which the server drafted."""
+    rows = [
+        [
+            point.load.name,
+            f"{counts.steps:,}",
+            number(counts.drafted / counts.steps),
+            _share(counts.accepted / counts.drafted),
+            number(1 + counts.accepted / counts.steps),
+        ]
+        for point in results.points
+        if (counts := point.speculation) and counts.steps and counts.drafted
+    ]
+    head = ["Load", "Steps with drafts", "Drafts a step", "Accepted", "Tokens a step"]
+    return Table("Speculation, from the server's metrics", head, rows)
+
+
 def comparison_table(runs: Sequence[Results]) -> Table:
     """Each load's runs together. A ratio is to the first run that has the load."""
     by_load: dict[str, list[tuple[str, Point]]] = {}
@@ -85,7 +102,9 @@ def comparison_table(runs: Sequence[Results]) -> Table:
 
 
 def tables(results: Results) -> list[Table]:
-    return [throughput_table(results), *(latency_table(results, name) for name in LATENCIES)]
+    latencies = [latency_table(results, name) for name in LATENCIES]
+    speculation = speculation_table(results)
+    return [throughput_table(results), *latencies, *([speculation] if speculation.rows else [])]
 
 
 def remarks(results: Results) -> list[str]:
