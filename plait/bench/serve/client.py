@@ -3,7 +3,8 @@
 import asyncio
 import json
 import re
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from time import perf_counter
 from typing import Any, Self, TypeVar
 from urllib.parse import parse_qsl, quote
@@ -77,10 +78,7 @@ class Client:
         url, deadline = f"{self.target.root}/v1/models", perf_counter() + wait_seconds
         while True:
             try:
-                async with (
-                    asyncio.timeout(LISTING_SECONDS),
-                    self._session.get(url, allow_redirects=False) as reply,
-                ):
+                async with self._call("GET", url) as reply:
                     status, body = reply.status, await _read(reply, MOST_LISTING_BYTES)
                 if status not in (502, 503) or perf_counter() > deadline:
                     break
@@ -100,10 +98,7 @@ class Client:
     async def is_up(self) -> bool:
         """Whether the server has started. Until then it refuses connections, or says 502 or 503."""
         try:
-            async with (
-                asyncio.timeout(LISTING_SECONDS),
-                self._session.get(f"{self.target.root}/v1/models", allow_redirects=False) as reply,
-            ):
+            async with self._call("GET", f"{self.target.root}/v1/models") as reply:
                 return reply.status not in (502, 503)
         except (aiohttp.ClientError, OSError):
             return False
@@ -112,10 +107,7 @@ class Client:
         """The reply of a route that not every server has; None unless it is of this kind."""
         url, data = f"{self.target.root}/{route}", msgspec.json.encode({"model": self.model} | body)
         try:
-            async with (
-                asyncio.timeout(LISTING_SECONDS),
-                self._session.post(url, data=data, allow_redirects=False) as reply,
-            ):
+            async with self._call("POST", url, data) as reply:
                 if reply.status != 200:
                     return None
                 return msgspec.json.decode(await _read(reply, MOST_LISTING_BYTES), type=kind)
@@ -124,11 +116,9 @@ class Client:
 
     async def metrics(self) -> str:
         """The server's Prometheus metrics, or nothing where it does not give them."""
+        url = f"{self.target.root}/metrics"
         try:
-            async with (
-                asyncio.timeout(METRICS_SECONDS),
-                self._session.get(f"{self.target.root}/metrics", allow_redirects=False) as reply,
-            ):
+            async with self._call("GET", url, seconds=METRICS_SECONDS) as reply:
                 body = await _read(reply, MOST_LISTING_BYTES) if reply.status == 200 else b""
         except (aiohttp.ClientError, OSError):
             return ""
@@ -175,6 +165,17 @@ class Client:
                 self.length_field = name
                 return "The server wants max_completion_tokens in place of max_tokens."
         return None
+
+    @asynccontextmanager
+    async def _call(
+        self, method: str, url: str, data: bytes | None = None, seconds: float = LISTING_SECONDS
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A request beside the load. It follows no redirect, and must be read within `seconds`."""
+        async with (
+            asyncio.timeout(seconds),
+            self._session.request(method, url, data=data, allow_redirects=False) as reply,
+        ):
+            yield reply
 
     async def _stream(self, data: bytes, parser: StreamParser) -> None:
         async with self._session.post(self._url, data=data, allow_redirects=False) as reply:
