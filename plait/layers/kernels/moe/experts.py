@@ -245,6 +245,11 @@ def most_tiles(routes: Routes, height: int) -> int:
     )
 
 
+def rows_per_expert(weights: Matrix, routes: Routes) -> float:
+    """The rows that an expert gets, on average, in the largest step of this one's bucket."""
+    return power_of_2(routes.choices.shape[1]) * routes.top_k / weights.shape[0] / routes.ranks
+
+
 def grouping(routes: Routes, weights: Matrix, *, up: bool, gated: bool) -> dict[str, Any]:
     """The arguments with which a grouped kernel finds its expert's rows and its outputs."""
     experts, outputs, _ = weights.shape
@@ -311,11 +316,7 @@ def tuned_project(
     gated: bool = False,
 ) -> None:
     bucket = power_of_2(routes.choices.shape[1])
-    options = (
-        DETERMINISTIC
-        if tuner.deterministic
-        else candidates(bucket * routes.top_k / len(weights) / routes.ranks)
-    )
+    options = DETERMINISTIC if tuner.deterministic else candidates(rows_per_expert(weights, routes))
     attempt = functools.partial(project, x, weights, routes, out, up=up, gated=gated)
     tuner.run(
         "experts_up" if up else "experts_down",

@@ -18,7 +18,7 @@ from plait.layers.kernels.gemm.activation import activate, relu2
 from plait.layers.kernels.launch import has_tma, is_cramped, launch, tl, triton, uses_triton
 from plait.layers.kernels.moe import experts as moe
 from plait.layers.kernels.moe import fp8_experts
-from plait.layers.kernels.moe.experts import find_expert_tile, grouping, most_tiles
+from plait.layers.kernels.moe.experts import find_expert_tile, grouping, most_tiles, rows_per_expert
 from plait.layers.kernels.moe.route import Routes
 from plait.layers.kernels.quant.format import Format, Matrix, QuantizedWeight
 from plait.layers.kernels.quant.fp8_matmul import round_rows, suits_fp8
@@ -214,11 +214,6 @@ def _launch(
     )
 
 
-def _mean_rows(weights: QuantizedWeight, routes: Routes) -> float:
-    """The rows that an expert gets, on average, in the largest step of this one's bucket."""
-    return power_of_2(routes.choices.shape[1]) * routes.top_k / weights.shape[0] / routes.ranks
-
-
 @checked(moe.project_ref, noise=("x", "out"), writes=("out",))
 def _packed_project(
     x: Tensor,
@@ -235,7 +230,7 @@ def _packed_project(
     if tuner.deterministic or (out.itemsize > 2 and bucket > 1):
         options: tuple[QuantExpertTiles, ...] = (QuantExpertTiles(64, 64, 256 // out.itemsize),)
     else:
-        mean_rows = _mean_rows(weights, routes)
+        mean_rows = rows_per_expert(weights, routes)
         options = candidates(bucket, mean_rows, x.shape[1], weights.format)
         if bucket > 1 and x.dtype == torch.bfloat16 and suits_pairs(weights) and _is_like_hopper():
             paired = (tiles for most, tiles in PAIRED[weights.format] if mean_rows <= most)
@@ -272,7 +267,7 @@ def _takes_fp8_tiles(x: Tensor, weights: Matrix, routes: Routes, tuner: Tuner) -
     return (
         isinstance(weights, QuantizedWeight)
         and suits_fp8(weights, tuner)
-        and _mean_rows(weights, routes) > FP8_TMA_MEAN_ROWS
+        and rows_per_expert(weights, routes) > FP8_TMA_MEAN_ROWS
         and x.itemsize == 2
         and _is_like_hopper()
     )
@@ -300,7 +295,7 @@ def project(
     if _takes_fp8_tiles(x, weights, routes, tuner):
         _fp8_project(*round_rows(x), weights, routes, out, tuner, up=up, gated=gated)
         return
-    rounded = _mean_rows(weights, routes) > FP8_MEAN_ROWS and suits_fp8(weights, tuner)
+    rounded = rows_per_expert(weights, routes) > FP8_MEAN_ROWS and suits_fp8(weights, tuner)
     x, scales = round_rows(x) if rounded else (x, None)
     _packed_project(x, scales, weights, routes, out, tuner, up=up, gated=gated)
 
