@@ -25,7 +25,12 @@ from plait.options import EngineOptions
 from plait.scheduler.offload.sizes import buffer_bytes
 from plait.scheduler.policy.plan import Limits, SequenceSlice
 from plait.scheduler.worker.batch_builder import BatchBuilder
-from plait.scheduler.worker.costs.memory_budget import fit_limits, output_bytes, pool_bytes
+from plait.scheduler.worker.costs.memory_budget import (
+    fit_limits,
+    output_bytes,
+    pool_bytes,
+    seats_that_fit,
+)
 from plait.scheduler.worker.drafter import make_drafter
 from plait.scheduler.worker.encoded_pictures import EncodedPictures
 from plait.scheduler.worker.encoder_warmup import warm_up_encoder
@@ -116,11 +121,18 @@ class Worker:
 
     def size_pool(self, activation_bytes: int) -> Limits:
         """The limits that follow from the memory left on the rank that has the least."""
-        max_num_seqs = len(self.requests)
-        graphs = self._graph_shapes(max_num_seqs)
-        self.step_bytes = activation_bytes + output_bytes(self.model, max_num_seqs, graphs)
-        working = self.step_bytes + buffer_bytes(self._options, self.layout.block_bytes)
-        (pool,) = self.ranks.lockstep.least(pool_bytes(self._options, self.device, working))
+        fixed = activation_bytes + buffer_bytes(self._options, self.layout.block_bytes)
+
+        def outputs(seats: int) -> int:
+            return output_bytes(self.model, seats, self._graph_shapes(seats))
+
+        def pool_beside(seats: int) -> int:
+            return pool_bytes(self._options, self.device, fixed + outputs(seats))
+
+        seats = seats_that_fit(self.layout, len(self.requests), pool_beside)
+        (max_num_seqs,) = self.ranks.lockstep.least(seats)
+        (pool,) = self.ranks.lockstep.least(pool_beside(max_num_seqs))
+        self.step_bytes = activation_bytes + outputs(max_num_seqs)
         return fit_limits(
             self._options,
             self.model,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -54,6 +55,28 @@ def pool_bytes(options: EngineOptions, device: torch.device, working: int) -> in
     return options.kv_cache_memory_bytes or max(default, 0)
 
 
+def most_running(layout: Layout, blocks: int) -> int:
+    """The requests that so many blocks can hold. A hybrid's takes at least a slot and a page."""
+    per_block = layout.pages_per_block
+    is_hybrid = layout.state_bytes and layout.page_bytes
+    return blocks * per_block // (per_block + 1) if is_hybrid else blocks
+
+
+def seats_that_fit(layout: Layout, wanted: int, pool_beside: Callable[[int], int]) -> int:
+    """The most requests, up to `wanted`, that fit in the pool which their own logits leave.
+
+    With drafts, the logits of requests that could never run would otherwise take gigabytes from
+    the pool, just where it is smallest.
+    """
+
+    def is_too_many(seats: int) -> bool:
+        return most_running(layout, pool_beside(seats) // layout.block_bytes) < seats
+
+    if not is_too_many(wanted):
+        return wanted
+    return max(bisect_left(range(1, wanted), True, key=is_too_many), 1)
+
+
 def fit_limits(
     options: EngineOptions,
     model: Model,
@@ -89,10 +112,7 @@ def fit_limits(
             divide_experts_hint(options),
         )
 
-    has_state, has_pages = bool(layout.state_bytes), bool(layout.page_bytes)
-    # A hybrid's request takes at least a slot and a page.
-    most_running = blocks * per_block // (per_block + 1) if has_state and has_pages else blocks
-    max_num_seqs = min(max_num_seqs, most_running)
+    max_num_seqs = min(max_num_seqs, most_running(layout, blocks))
     log.info(
         "Memory pool: %.2f GiB in %d blocks of one state or %d tokens of KV; "
         "up to %d requests at once",
@@ -108,8 +128,8 @@ def fit_limits(
         vocab_size=model.vocab_size,
         blocks=blocks,
         pages_per_block=per_block,
-        has_state=has_state,
-        has_pages=has_pages,
+        has_state=bool(layout.state_bytes),
+        has_pages=bool(layout.page_bytes),
         snapshots_replies=all(block.mixer.snapshots_replies for block in model.blocks),
         encoder=encoder_limits(model),
     )
