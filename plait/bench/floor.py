@@ -1,7 +1,7 @@
 """A step's floor: the time to read its bytes once, or to do its matrix products once.
 
-It takes every row through every block, although a prefill can spare the trailing ones the rows that
-do not sample.
+It takes every row through every block, although a prefill can spare the last ones the rows that do
+not sample.
 """
 
 from __future__ import annotations

@@ -146,3 +146,5 @@ class LogitsRows(NamedTuple):
     rows: Tensor  # int32 [n]
     # Of those alone, for layers that treat each row alone: its sequences are still the step's.
     batch: ForwardBatch
+    # Every row of the step, but of its prefills only those that have one of these rows.
+    attending: ForwardBatch

@@ -52,7 +52,7 @@ class Runner:
             graph, result = captured
             graph.replay()
         elif logits_rows is not None:
-            result = self.trailing.run_before(batch, memory)
+            result = self.trailing.run_before(batch, memory, logits_rows)
         else:
             result = self.model.forward(batch, memory, read)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch, LogitsRows
 from plait.layers.mixer import Memory, Mixer, ScatterMode
+from plait.layers.mixers.attention import Attention
 from plait.model.model import Model
 from plait.model.residual import ResidualStream
 
@@ -17,6 +18,9 @@ class TrailingBlocks:
 
     They write no state or KV, so they need only the rows whose logits are used. `run_before` and
     then `run` do what `Model.forward` does.
+
+    If the last sequence mixer is attention, a chunk with none of those rows only stores its keys
+    and values there. That spares a long prompt one of Qwen3.5-9B's eight attention layers.
     """
 
     def __init__(self, model: Model) -> None:
@@ -24,6 +28,8 @@ class TrailingBlocks:
         self._first = len(model.blocks)
         while self._first and _keeps_nothing(model.blocks[self._first - 1].mixer):
             self._first -= 1
+        before = model.blocks[: self._first]
+        self._ends_in_attention = bool(before) and isinstance(before[-1].mixer, Attention)
 
     def can_skip_rows(self, batch: ForwardBatch) -> bool:
         """Whether the two parts may stand in for `Model.forward`.
@@ -37,12 +43,20 @@ class TrailingBlocks:
         has_own_rows = ranks.cp.size == 1 and ranks.dp.size == 1
         return batch.mode.has_extends and self._first < len(self._model.blocks) and has_own_rows
 
-    def run_before(self, batch: ForwardBatch, memory: Sequence[Memory]) -> tuple[Tensor, Tensor]:
-        """Runs the blocks before these. Returns the first one's normed input, and the residual."""
+    def run_before(
+        self, batch: ForwardBatch, memory: Sequence[Memory], logits_rows: LogitsRows | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Runs the blocks before these. Returns the first one's normed input, and the residual.
+
+        With `logits_rows`, other rows of both may hold anything.
+        """
         model = self._model
         stream = ResidualStream(model.communicator, batch)
         stream.add(model.embed(batch))
-        model.run_blocks(range(self._first), stream, batch, memory)
+        whole = self._first - self._ends_in_attention
+        model.run_blocks(range(whole), stream, batch, memory)
+        attending = batch if logits_rows is None else logits_rows.attending
+        model.run_blocks(range(whole, self._first), stream, attending, memory)
         x = stream.normalize(model.blocks[self._first].norm, ScatterMode.ALL)
         assert stream.residual is not None
         return x, stream.residual

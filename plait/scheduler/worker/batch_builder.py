@@ -12,6 +12,7 @@ from __future__ import annotations
 import itertools
 import struct
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -131,7 +132,7 @@ class BatchBuilder:
             real_rows=count,
             dp_rows=count,
         )
-        return LogitsRows(index, selected)
+        return LogitsRows(index, selected, _with_prefills_of(batch, rows))
 
     def _copy_to_device(
         self, records: _Records, dp_rows: Sequence[int]
@@ -148,6 +149,21 @@ class BatchBuilder:
         self.uploaded[: len(host)].copy_(host, non_blocking=True)
         table = self.uploaded[self._header : table_end].view(-1, RECORD_WIDTH)
         return table, self.uploaded[table_end:]
+
+
+def _with_prefills_of(batch: ForwardBatch, rows: Sequence[int]) -> ForwardBatch:
+    """The batch with only the prefills that have one of `rows`. A padded batch stays whole."""
+    records = batch.host_extends
+    kept = [
+        index
+        for index, record in enumerate(records)
+        if bisect_left(rows, record.row) < bisect_left(rows, record.row + record.tokens)
+    ]
+    if len(kept) == len(records):
+        return batch
+    table = batch.extends.table
+    table = table.index_select(0, upload(array("i", kept), table.device)) if kept else table[:0]
+    return replace(batch, extends=Sequences(table), host_extends=tuple(records[i] for i in kept))
 
 
 def _with_spatial_positions(batch: ForwardBatch) -> ForwardBatch:

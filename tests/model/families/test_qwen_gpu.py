@@ -87,6 +87,16 @@ def test_real_heads_in_bfloat16(tmp_path):
     assert_close(driver, pairs)
 
 
+def test_chunks_that_skip_the_last_attention_layer(tmp_path):
+    layers = ["linear_attention", "full_attention", "full_attention"]
+    folder = write_checkpoint(tmp_path, "qwen", layer_types=layers)
+    driver = Driver(folder, **GPU | {"dtype": "float32"}, enforce_eager=True, autotune="off")
+    replies = [driver.submit(random_tokens(length, length), 40) for length in (30, 350, 220)]
+    driver.drain()
+    driver.check(*replies)
+    assert driver.stats.late_compilations == 0
+
+
 @pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_moe"])
 def test_a_qwen_conforms_in_float32(tmp_path, name):
     reference = save_hybrid(tmp_path, QWENS[name])

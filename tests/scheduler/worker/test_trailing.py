@@ -18,6 +18,7 @@ MODELS = {
     "dense": ("dense", {}),
     "moe": ("moe", {}),
     "several": ("latent", {"hybrid_override_pattern": "M-*E-E"}),
+    "after-attention": ("dense", {"hybrid_override_pattern": "M-*-"}),
 }
 SHAPES = [BatchShape(12, 4, 0), BatchShape(48, 4, 2)]
 
@@ -153,3 +154,21 @@ def test_a_model_that_ends_in_a_sequence_mixer_takes_every_row(tmp_path):
     seen = spy(driver, 1)
     driver.check(driver.run(random_tokens(12, 0), 1))
     assert seen == [[*range(8)], [*range(8, 12)]]
+
+
+def test_the_last_attention_layer_attends_only_for_chunks_that_sample(tmp_path):
+    folder = write_checkpoint(tmp_path, hybrid_override_pattern="*M*-")
+    driver = Driver(folder, max_num_batched_tokens=40)
+    router, calls = driver.engine.worker.model.runtime.prefill_router, []
+    attend = router.attend
+
+    def noting(q, cache, scale, out, batch, tuner):
+        calls.append([(record.cached, record.tokens) for record, _ in batch.extends.real])
+        attend(q, cache, scale, out, batch, tuner)
+
+    router.attend = noting
+    replies = [driver.submit(random_tokens(length, length), 1) for length in (10, 90)]
+    driver.drain()
+    driver.check(*replies)
+    both, short, middle, end = [(0, 10), (0, 30)], [(0, 10)], [(30, 40)], [(70, 20)]
+    assert calls == [both, short, middle, end, end]
