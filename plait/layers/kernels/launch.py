@@ -16,6 +16,7 @@ __all__ = [
     "describe",
     "has_tma",
     "is_cramped",
+    "is_like_hopper",
     "launch",
     "tl",
     "triton",
@@ -64,6 +65,11 @@ def is_cramped() -> bool:
         driver.utils.get_device_properties(driver.get_current_device())["max_shared_mem"]
         < 227 * 1024
     )
+
+
+def is_like_hopper() -> bool:
+    """Whether the GPU has TMA and an H100's shared memory, for kernels that were made for both."""
+    return has_tma() and not is_cramped()
 
 
 def describe(tensor: torch.Tensor, *tile: int) -> Any:

@@ -14,8 +14,6 @@ A rank holds whole routed experts, and some channels of the shared one. `widen` 
 widens its own sum.
 """
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
@@ -37,7 +35,7 @@ from plait.layers.mixers.mlp import MLP
 ROUTES = "routes"
 """The name of the buffer that holds each token's experts, if the runtime records them."""
 
-UpAndDown = tuple[QuantizedWeight, QuantizedWeight]
+UpAndDown = tuple[Matrix, Matrix]
 
 
 class MoE(Mixer):
@@ -96,7 +94,7 @@ class MoE(Mixer):
         _release_freed(weight.device)
 
         self.shared: MLP | None = None  # one without a gate
-        self.shared_stacks: tuple[Matrix, Matrix] | None = None  # a gated one that could not join
+        self.shared_stacks: UpAndDown | None = None  # a gated one that could not join
         if shared_width is not None and shared_gate:
             assert latent is None, "a gated shared expert takes the routed experts' rows"
             up, down = _load_shared(loader, f"{name}.shared_expert", inputs, hidden, shared_width)
@@ -138,7 +136,10 @@ class MoE(Mixer):
         if routes.by_row is not None and ROUTES in memory:  # a draft head's has no memory
             record_routes(routes.by_row, memory[ROUTES], batch, self._replica * batch.rows)
         if row_weights is not None:
-            return PartialSum(run_row_experts(x, *row_weights, routes, batch.dp_rows, router.first))
+            parts = run_row_experts(
+                x, *row_weights, routes, batch.dp_rows, router.first, self.tuner
+            )
+            return PartialSum(parts)
 
         # Nothing is written for another rank's expert.
         blank = x.new_empty if routes.ranks == 1 else x.new_zeros
@@ -172,9 +173,7 @@ class MoE(Mixer):
         if not isinstance(up, Linear) or up.bias is not None:
             return None
         routed, shared = (self.up, self.down), (up.weight, down.weight)
-        if not suits_one_row(*routed, *shared):
-            return None
-        return cast(UpAndDown, routed), cast(UpAndDown, shared)
+        return (routed, shared) if suits_one_row(*routed, *shared) else None
 
     def experts_chosen(self) -> Tensor:
         """How many distinct routed experts the last step chose, as a scalar on the device."""

@@ -27,6 +27,7 @@ from plait.layers.kernels.mamba2.prefill import ssm_scan
 from plait.layers.kernels.mamba2.reference import StateSpace
 from plait.layers.kernels.moe import quant_experts
 from plait.layers.kernels.moe.route import Router, Routes, route
+from plait.layers.kernels.moe.row_experts import run_row_experts
 from plait.layers.kernels.quant.format import E4M3, Format, QuantizedWeight
 from plait.layers.kernels.quant.matmul import packed_matmul
 from plait.layers.kernels.recurrence import tail_length
@@ -158,6 +159,17 @@ def hyena(tuner, dtype):
     )
 
 
+def one_row(tuner, kinds):
+    """Nemotron 3 Nano's routed and shared experts."""
+    ints = functools.partial(empty, dtype=torch.int32)
+    routes = Routes(ints(128), ints(128, 1), empty(128, 1, dtype=FLOAT), 6, by_row=ints(1, 6))
+    for kind in set(kinds) - {"w4a16"}:
+        weights = functools.partial(packed, kind) if kind else empty
+        routed = weights(128, 1856, 2688), weights(128, 2688, 1856)
+        shared = weights(3712, 2688), weights(2688, 3712)
+        run_row_experts(empty(1, 2688), routed, shared, routes, ints(1), 0, tuner)
+
+
 def products(tuner, dtype, kinds, buckets):
     """Nemotron 3 Nano's shapes.
 
@@ -254,6 +266,7 @@ def test_every_tuned_operation_has_a_candidate_that_fits(sizes_only, arch):
             delta(tuner, dtype, 48, 9)  # Qwen3.5-27B, with the most drafts
             hyena(tuner, dtype)
             bidirectional_attention(empty(256, 3 * 16, 72, dtype=dtype), tuner)  # its vision tower
+        one_row(tuner, kinds)
         products(tuner, HALF, kinds, (32, 64, 128, 256, 8192))
         products(tuner, FLOAT, kinds[:3], (16, 8192))
         tuner.deterministic = True

@@ -75,9 +75,19 @@ def test_paired_weights_reach_the_tensor_cores_from_registers(sm90):
     assert kernel.metadata.shared < 20 * 1024  # two stages of codes and rows, and no decoded tile
 
 
+@pytest.mark.parametrize("rows", [1, 5, 16, 32, 64])
+def test_a_linear_in_nvfp4_decodes_in_pairs_unless_it_is_deterministic(sm90, rows):
+    weight, _ = random_packed("nvfp4", 64, 2688)
+    for deterministic in (False, True):
+        packed_matmul(empty(rows, 2688), weight, None, Tuner(deterministic=deterministic))
+        assert ("fma.rn.bf16x2" in sm90[-1].asm["ptx"]) != deterministic
+
+
 @pytest.mark.parametrize(
     ("format", "rows", "deterministic", "taken"),
     [
+        (None, 1, False, True),
+        (Format.FP8, 1, False, True),
         (Format.NVFP4, 1, False, True),
         (Format.NVFP4, 2, False, False),
         (Format.NVFP4, 1, True, False),

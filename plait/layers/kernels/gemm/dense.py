@@ -152,9 +152,14 @@ def _stream(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    EARLY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One tile for each program. x_tiles and w_tiles are tensor descriptors, or None."""
+    """One tile for each program. x_tiles and w_tiles are tensor descriptors, or None.
+
+    Its successors start when it ends, so that their prefetch falls in the gap between two GEMMs.
+    With EARLY they start at once.
+    """
     top, edge, part = tl.program_id(0) * BLOCK_M, tl.program_id(1) * BLOCK_N, tl.program_id(2)
     m, n, k = top + tl.arange(0, BLOCK_M), edge + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
     steps, parts = tl.cdiv(K, BLOCK_K), tl.num_programs(2)
@@ -162,6 +167,8 @@ def _stream(
     if PDL:
         _prefetch(weight + tl.minimum(n, N - 1).to(tl.int64) * K + first * BLOCK_K, runs)
         tl.extra.cuda.gdc_wait()
+        if EARLY:
+            tl.extra.cuda.gdc_launch_dependents()
     x += m.to(tl.int64)[:, None] * x_stride + k[None, :]
     weight += n.to(tl.int64)[None, :] * K + k[:, None]
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
@@ -178,8 +185,7 @@ def _stream(
         else:
             a, w = x_tiles.load([top, at]), tl.trans(w_tiles.load([edge, at]))
         acc = dot(a, w, acc)
-    # Only now, so that the successors' prefetch falls in the gap between two GEMMs.
-    if PDL:
+    if PDL and not EARLY:
         tl.extra.cuda.gdc_launch_dependents()
     acc = finish(acc, bias, n, N, part, RELU2)
     if SWIGLU:
@@ -388,6 +394,8 @@ def _launch_stream(
         w_tiles=describe(weight, tiles.n, tiles.k) if tiles.tma else None,
         out=out,
         x_stride=x.stride(0),
+        # On an H200, that gains a thin tile 1 to 2 µs, but loses 4 where another GEMM comes next.
+        EARLY=tiles.warps == 1 and not common["SWIGLU"],
         runs=min(wanted, (K // tiles.parts - tiles.k) // 256),
         **common,
     )

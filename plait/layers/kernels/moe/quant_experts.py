@@ -9,13 +9,12 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from plait.integers import cdiv, power_of_2
 from plait.layers.kernels.device_functions import chain
 from plait.layers.kernels.gemm.activation import activate, relu2
-from plait.layers.kernels.launch import has_tma, is_cramped, launch, tl, triton, uses_triton
+from plait.layers.kernels.launch import is_like_hopper, launch, tl, triton, uses_triton
 from plait.layers.kernels.moe import experts as moe
 from plait.layers.kernels.moe import fp8_experts
 from plait.layers.kernels.moe.experts import find_expert_tile, grouping, most_tiles, rows_per_expert
@@ -25,10 +24,16 @@ from plait.layers.kernels.quant.fp8_matmul import round_rows, suits_fp8
 from plait.layers.kernels.quant.pairs import (
     arrange_rows,
     columns_per_thread,
+    decodes_in_pairs,
     paired_product,
-    suits_pairs,
 )
-from plait.layers.kernels.quant.unpack import columns_per_warp, constants, row_product, tile_product
+from plait.layers.kernels.quant.unpack import (
+    columns_per_warp,
+    constants,
+    hold_lines,
+    tile_product,
+    times_lines,
+)
 from plait.layers.kernels.tuning.checked import checked
 from plait.layers.kernels.tuning.tuner import Tuner
 
@@ -66,10 +71,6 @@ PAIRED: dict[Format, tuple[tuple[int, tuple[QuantExpertTiles, ...]], ...]] = {
         (64, (_paired(64, 128, 64, 4, 4, arranged=1),)),
     ),
 }
-
-
-def _is_like_hopper() -> bool:
-    return has_tma() and not is_cramped()
 
 
 def candidates(
@@ -153,13 +154,25 @@ def _packed_grouped(
     lines = expert.to(tl.int64) * N + tl.minimum(n, N - 1)
     if BLOCK_M == 1:
         row = x if UP else x + choices_before * K
-        acc = row_product(
-            row, codes, scales, zeros, lines, 0, FORMAT, GROUP, K, BLOCK_K, blocks, False
-        )[:, None]
+        held = hold_lines(codes, scales, zeros, lines, 0, FORMAT, GROUP, K, BLOCK_K, blocks)
+        acc = times_lines(row, held, 0, FORMAT, GROUP, K, BLOCK_K)[:, None]
     elif EACH:
         inputs = x + source.to(tl.int64) * X_WIDTH
         acc = paired_product(
-            inputs, listed, codes, scales, lines, FORMAT, GROUP, K, X_WIDTH, BLOCK_K, EACH, ARRANGED
+            inputs,
+            listed,
+            codes,
+            scales,
+            lines,
+            0,
+            blocks,
+            FORMAT,
+            GROUP,
+            K,
+            X_WIDTH,
+            BLOCK_K,
+            EACH,
+            ARRANGED,
         )
     else:
         inputs = x + source.to(tl.int64) * K
@@ -232,7 +245,7 @@ def _packed_project(
     else:
         mean_rows = rows_per_expert(weights, routes)
         options = candidates(bucket, mean_rows, x.shape[1], weights.format)
-        if bucket > 1 and x.dtype == torch.bfloat16 and suits_pairs(weights) and _is_like_hopper():
+        if bucket > 1 and decodes_in_pairs(x, weights):
             paired = (tiles for most, tiles in PAIRED[weights.format] if mean_rows <= most)
             options = (*next(paired, ()), *options)
     attempt = functools.partial(_launch, x, x_scales, weights, routes, out, up=up, gated=gated)
@@ -269,7 +282,7 @@ def _takes_fp8_tiles(x: Tensor, weights: Matrix, routes: Routes, tuner: Tuner) -
         and suits_fp8(weights, tuner)
         and rows_per_expert(weights, routes) > FP8_TMA_MEAN_ROWS
         and x.itemsize == 2
-        and _is_like_hopper()
+        and is_like_hopper()
     )
 
 

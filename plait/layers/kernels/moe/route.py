@@ -82,7 +82,13 @@ class RouterTiles(NamedTuple):
 
 FEW_ROWS = (RouterTiles(rows=16, experts=16, depth=256, split=256, warps=2, stages=3),)
 FEWEST_ROWS = (FEW_ROWS[0]._replace(early=1),)  # 3.6 µs for 6.1 at 64 rows, on an H100
-MANY_ROWS = (RouterTiles(rows=64, experts=128, depth=64, split=1024, warps=4, stages=4),)
+ANY_ROWS = (RouterTiles(rows=64, experts=128, depth=64, split=1024, warps=4, stages=4),)
+MANY_ROWS = (  # shorter slices fill the GPU: 14 µs for 21 at 1,024 rows, on an H200
+    RouterTiles(rows=64, experts=128, depth=64, split=384, warps=4, stages=4),
+    RouterTiles(rows=64, experts=64, depth=64, split=384, warps=4, stages=4),
+    RouterTiles(rows=128, experts=128, depth=64, split=896, warps=8, stages=4),
+    *ANY_ROWS,
+)
 
 
 def split_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -388,7 +394,9 @@ def route(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor, tuner: T
         )
         return routes
 
-    candidates = MANY_ROWS
-    if rows <= 256 and not tuner.deterministic:
+    candidates: tuple[RouterTiles, ...] = MANY_ROWS
+    if tuner.deterministic:
+        candidates = ANY_ROWS
+    elif rows <= 256:
         candidates = FEWEST_ROWS if rows <= 128 else FEW_ROWS
     return tuner.run("route", (outputs, hidden), power_of_2(rows), candidates, attempt)

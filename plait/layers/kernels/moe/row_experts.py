@@ -1,62 +1,80 @@
-"""The routed and shared experts of a step of one row, in NVFP4, with one launch a projection.
+"""The routed and shared experts of a step of one row, with one launch a projection.
 
     parts = [slices of down_shared·relu(up_shared·x)²,  share · down[e]·relu(up[e]·x)² for each e]
 
-So few weights take less time to read than the gaps between launches do. The shared expert's
-programs come first in the grid, and load their weights while the router still runs.
-
-A program is one warp, with a few lines of W in its registers. To put one row on the tensor cores,
-it cuts 1,024 columns of each line, and of x, into 8 chunks, and multiplies every chunk of W by
-every chunk of x. The products of a chunk with its own sum to the result.
+So few weights take little more time to read than the gaps between launches do. The shared expert's
+programs come first in the grid, and load their weights while the router still runs. A program
+holds a few lines of W in its registers, as in the GEMMs of one row.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from plait.integers import cdiv
-from plait.layers.kernels.device_functions import chain, dot
+from plait.layers.kernels.device_functions import chain
 from plait.layers.kernels.gemm.activation import activate_ref, relu2
 from plait.layers.kernels.gemm.dense import follow
 from plait.layers.kernels.launch import launch, tl, triton
 from plait.layers.kernels.moe.route import Routes
-from plait.layers.kernels.quant.format import NVFP4_GROUP, Format, Matrix, QuantizedWeight
-from plait.layers.kernels.quant.pairs import NVFP4, NVFP4_REST, arrange, decode, suits_pairs
+from plait.layers.kernels.quant.chunks import PIECE, hold_chunks, times_chunks
+from plait.layers.kernels.quant.format import Format, Matrix, QuantizedWeight
+from plait.layers.kernels.quant.pairs import NVFP4, suits_pairs
+from plait.layers.kernels.quant.unpack import FP8, columns_per_warp, hold_lines, times_lines
 from plait.layers.kernels.tuning.checked import checked
+from plait.layers.kernels.tuning.tuner import Tuner
 
-_GROUP = tl.constexpr(NVFP4_GROUP)
-_LINES = tl.constexpr(4)  # of a program
-_CHUNKS, _CHUNK = tl.constexpr(8), tl.constexpr(128)  # make a piece of a line
-_PIECE = int(_CHUNKS) * int(_CHUNK)
-_MOST_PIECES = 4  # of each line, that a program's registers hold
+_PLAIN = -1  # stands for the format of 16-bit weights
+_LONGEST_LINE = 4 * PIECE  # that a program's registers hold
+
+
+class RowTiles(NamedTuple):
+    """A launch configuration of the experts of one row."""
+
+    lines: int
+    warps: int
+
+
+# By format, where None is 16 bits. On an H200, they beat separate launches by 4 µs or more.
+CANDIDATES = {
+    None: (RowTiles(2, 1), RowTiles(4, 4)),
+    Format.FP8: (RowTiles(4, 1), RowTiles(4, 2)),
+    Format.NVFP4: (RowTiles(4, 1),),
+}
+
+
+def _format(weight: Matrix) -> Format | None:
+    return weight.format if isinstance(weight, QuantizedWeight) else None
 
 
 def suits_one_row(up: Matrix, down: Matrix, shared_up: Matrix, shared_down: Matrix) -> bool:
     """Whether `run_row_experts` can take these weights."""
-    return (
-        all(
-            isinstance(weight, QuantizedWeight)
-            and weight.format == Format.NVFP4
-            and weight.row_scales is not None
-            and suits_pairs(weight)
-            for weight in (up, down, shared_up, shared_down)
-        )
-        and up.shape[1] == down.shape[2]  # not gated
-        and max(up.shape[1:]) <= _MOST_PIECES * _PIECE
+    is_gated = up.shape[1] != down.shape[2]
+    if is_gated or max(up.shape[1:]) > _LONGEST_LINE or _format(up) not in CANDIDATES:
+        return False
+    return all(
+        _format(weight) == _format(up) and (isinstance(weight, Tensor) or suits_pairs(weight))
+        for weight in (up, down, shared_up, shared_down)
     )
 
 
-def _slice_width(weights: QuantizedWeight) -> int:
+def _slice_width(weights: Matrix) -> int:
     """The shared expert's inputs are summed in slices, each as long as a routed expert's lines."""
-    return cdiv(weights.shape[2], _PIECE) * _PIECE
+    return cdiv(weights.shape[2], PIECE) * PIECE
+
+
+def _plain(weight: Matrix, dtype: torch.dtype) -> Tensor:
+    return weight.dequantize(dtype) if isinstance(weight, QuantizedWeight) else weight
 
 
 def project_row_ref(
     x: Tensor,
     shared_x: Tensor,
-    weights: QuantizedWeight,
-    shared: QuantizedWeight,
+    weights: Matrix,
+    shared: Matrix,
     routes: Routes,
     real_rows: Tensor,
     first: int,
@@ -67,69 +85,69 @@ def project_row_ref(
 ) -> None:
     assert routes.by_row is not None
     width = _slice_width(weights)
-    slices = zip(shared_x.split(width, 1), shared.dequantize(x.dtype).split(width, 1), strict=True)
+    slices = zip(shared_x.split(width, 1), _plain(shared, x.dtype).split(width, 1), strict=True)
     products = torch.cat([row @ lines.T for row, lines in slices])
     shared_out.copy_(activate_ref(products, gated=False) if up else products)
     for rank, expert in enumerate((routes.by_row[0] - first).tolist() if int(real_rows) else ()):
         if 0 <= expert < weights.shape[0]:
-            product = x[0 if up else rank] @ weights[expert].dequantize(x.dtype).T
+            product = x[0 if up else rank] @ _plain(weights[expert], x.dtype).T
             out[rank] = (
                 activate_ref(product, gated=False) if up else product * routes.shares[expert, 0]
             )
 
 
 @triton.jit
-def _load_lines(
-    weights: tl.tuple,
+def _hold(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    row_scales: tl.tensor,
     line: tl.tensor,
     last: tl.tensor,
     piece: tl.tensor,
     K: tl.constexpr,
+    FORMAT: tl.constexpr,
+    LINES: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> tl.tuple:
-    """PIECES from `piece` on, of the lines from `line` on, with a chunk in each row of a tile."""
-    codes, scales, row_scales = weights
-    factors = tl.load(row_scales + tl.minimum(line + tl.arange(0, _LINES), last))
-    row = tl.arange(0, _LINES * _CHUNKS)[:, None]
-    lines = tl.minimum(line + row // _CHUNKS, last).to(tl.int64)
-    words: tl.tuple = ()
-    groups: tl.tuple = ()
-    for i in tl.static_range(PIECES):
-        chunk = row % _CHUNKS + (piece + i) * _CHUNKS
-        word = chunk * (_CHUNK // 8) + tl.arange(0, _CHUNK // 8)[None, :]
-        cells = codes + lines * (K // 8) + word
-        words += (tl.load(cells, word < K // 8, 0, eviction_policy="evict_first"),)
-        group = chunk * (_CHUNK // _GROUP) + tl.arange(0, _CHUNK // _GROUP)[None, :]
-        groups += (tl.load(scales + lines * (K // _GROUP) + group, group < K // _GROUP, 0.0),)
-    return words, groups, factors
-
-
-@triton.jit
-def _load_chunks(x: tl.tensor, piece: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """A piece of x as [chunks, columns], loaded so that each thread gets 32 columns in a row."""
-    j = tl.arange(0, 32)[None, :]
-    k = (tl.arange(0, _CHUNKS) + piece * _CHUNKS)[:, None] * _CHUNK + j // 8 * 32 + j % 8
-    k = tl.max_contiguous(tl.multiple_of(k, [1, 8]), [1, 8])
-    eights: tl.tuple = ()
-    for i in tl.static_range(4):
-        eights += (tl.load(x + k + 8 * i, k + 8 * i < K, 0.0).reshape(_CHUNKS, 4, 8),)
-    joined = tl.join(tl.join(eights[0], eights[2]), tl.join(eights[1], eights[3]))
-    return joined.permute(0, 1, 3, 4, 2).reshape(_CHUNKS, _CHUNK)
+    """Loads PIECES from `piece` on, of LINES from `line` on, and those lines' scales."""
+    lines = tl.minimum(line + tl.arange(0, LINES), last).to(tl.int64)
+    factors = tl.full([LINES], 1, tl.float32) if row_scales is None else tl.load(row_scales + lines)
+    if FORMAT == NVFP4:
+        held = hold_chunks(codes, scales, line, last, piece, K, LINES, PIECES)
+    elif FORMAT == FP8:  # which has no groups
+        held = hold_lines(codes, None, None, lines, piece, FP8, BLOCK_K, K, BLOCK_K, PIECES)
+    else:
+        held = ()
+        for i in tl.static_range(PIECES):
+            k = (piece + i) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+            cells = codes + lines[:, None] * K + k
+            held += (tl.load(cells, k < K, 0.0, eviction_policy="evict_first"),)
+    return held, factors
 
 
 @triton.jit
 def _multiply(
-    x: tl.tensor, held: tl.tuple, piece: tl.tensor, K: tl.constexpr, PIECES: tl.constexpr
+    x: tl.tensor,
+    loaded: tl.tuple,
+    piece: tl.tensor,
+    K: tl.constexpr,
+    FORMAT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """x times each of the lines that `_load_lines` gave."""
-    words, groups, factors = held
-    acc = tl.zeros([_LINES * _CHUNKS, _CHUNKS], tl.float32)
-    for i in tl.static_range(PIECES):
-        chunks = arrange(_load_chunks(x, piece + i, K), NVFP4, 32, 8)
-        acc = dot(decode(words[i], groups[i], NVFP4, 32, 8).to(chunks.dtype), chunks.T, acc)
-    own = (tl.arange(0, _LINES * _CHUNKS) % _CHUNKS)[:, None] == tl.arange(0, _CHUNKS)[None, :]
-    sums = tl.sum(tl.where(own, acc, 0.0), 1).reshape(_LINES, _CHUNKS)
-    return tl.sum(sums, 1) * NVFP4_REST * factors
+    """x times each of the lines that `_hold` gave."""
+    held, factors = loaded
+    if FORMAT == NVFP4:
+        sums = times_chunks(x, held, piece, K)
+    elif FORMAT == FP8:
+        sums = times_lines(x, held, piece, FP8, BLOCK_K, K, BLOCK_K)
+    else:
+        acc = tl.zeros(held[0].shape, tl.float32)
+        for i in tl.static_range(len(held)):
+            k = (piece + i) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+            acc += held[i].to(tl.float32) * tl.load(x + k, k < K, 0.0).to(tl.float32)
+        sums = tl.sum(acc, 1)
+    return sums * factors
 
 
 @triton.jit
@@ -159,40 +177,62 @@ def _row_experts(
     UP: tl.constexpr,
     FIRST: tl.constexpr,
     HELD: tl.constexpr,
+    FORMAT: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     SHARED_N: tl.constexpr,
     SHARED_K: tl.constexpr,
     SLICES: tl.constexpr,
+    LINES: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PIECES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    across: tl.constexpr = (N + _LINES - 1) // _LINES
-    shared_programs: tl.constexpr = (SHARED_N + _LINES - 1) // _LINES * SLICES
+    """16-bit weights are given as `codes`."""
+    across: tl.constexpr = (N + LINES - 1) // LINES
+    shared_programs: tl.constexpr = (SHARED_N + LINES - 1) // LINES * SLICES
     program = tl.program_id(0)
     if program < shared_programs:
-        edge, part = program // SLICES * _LINES, program % SLICES
-        shared = shared_codes, shared_scales, shared_row_scales
-        early = _load_lines(shared, edge, SHARED_N - 1, part * PIECES, SHARED_K, PIECES)
+        edge, part = program // SLICES * LINES, program % SLICES
+        early = _hold(
+            shared_codes,
+            shared_scales,
+            shared_row_scales,
+            edge,
+            SHARED_N - 1,
+            part * PIECES,
+            SHARED_K,
+            FORMAT,
+            LINES,
+            BLOCK_K,
+            PIECES,
+        )
         _wait(UP, PDL)
-        total = _multiply(shared_x, early, part * PIECES, SHARED_K, PIECES)
-        n = edge + tl.arange(0, _LINES)
+        total = _multiply(shared_x, early, part * PIECES, SHARED_K, FORMAT, BLOCK_K)
+        n = edge + tl.arange(0, LINES)
         tl.store(shared_out + part * SHARED_N + n, relu2(total) if UP else total, n < SHARED_N)
         return
 
     program -= shared_programs
-    rank, edge = program // across, program % across * _LINES
+    rank, edge = program // across, program % across * LINES
     real = tl.load(real_rows)
     _wait(UP, PDL)
     expert = tl.load(chosen + rank) - FIRST
     if (real == 0) | (expert < 0) | (expert >= HELD):
         return
     share = 1.0 if UP else tl.load(shares + expert)
-    stack = codes, scales, row_scales
-    held = _load_lines(stack, expert * N + edge, expert * N + N - 1, 0, K, PIECES)
-    total = _multiply(x if UP else x + rank * K, held, 0, K, PIECES)
-    n = edge + tl.arange(0, _LINES)
+    line, last = expert * N + edge, expert * N + N - 1
+    held = _hold(codes, scales, row_scales, line, last, 0, K, FORMAT, LINES, BLOCK_K, PIECES)
+    total = _multiply(x if UP else x + rank * K, held, 0, K, FORMAT, BLOCK_K)
+    n = edge + tl.arange(0, LINES)
     tl.store(out + rank * N + n, relu2(total) if UP else total * share, n < N)
+
+
+def _tensors(weight: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Its codes, scales and row scales."""
+    if isinstance(weight, QuantizedWeight):
+        return weight.codes, weight.scales, weight.row_scales
+    return weight, None, None
 
 
 @checked(
@@ -201,13 +241,14 @@ def _row_experts(
 def project_row(
     x: Tensor,
     shared_x: Tensor,
-    weights: QuantizedWeight,
-    shared: QuantizedWeight,
+    weights: Matrix,
+    shared: Matrix,
     routes: Routes,
     real_rows: Tensor,
     first: int,
     out: Tensor,
     shared_out: Tensor,
+    tuner: Tuner,
     *,
     up: bool,
 ) -> None:
@@ -215,44 +256,52 @@ def project_row(
 
     `first` is the first expert that this rank holds.
     """
-    (experts, outputs, inputs), lines = weights.shape, int(_LINES)
-    programs = len(shared_out) * cdiv(shared.shape[0], lines) + len(out) * cdiv(outputs, lines)
-    launch(
-        _row_experts,
-        (programs,),
-        x=x,
-        shared_x=shared_x,
-        codes=weights.codes,
-        scales=weights.scales,
-        row_scales=weights.row_scales,
-        shared_codes=shared.codes,
-        shared_scales=shared.scales,
-        shared_row_scales=shared.row_scales,
-        chosen=routes.by_row,
-        shares=routes.shares,
-        real_rows=real_rows,
-        out=out,
-        shared_out=shared_out,
-        UP=up,
-        FIRST=first,
-        HELD=experts,
-        N=outputs,
-        K=inputs,
-        SHARED_N=shared.shape[0],
-        SHARED_K=shared.shape[1],
-        SLICES=len(shared_out),
-        PIECES=cdiv(inputs, _PIECE),
-        num_warps=1,
-    )
+    experts, outputs, inputs = weights.shape
+    format = _format(weights)
+    code = _PLAIN if format is None else format.value
+
+    def attempt(tiles: RowTiles) -> None:
+        shared_programs = len(shared_out) * cdiv(shared.shape[0], tiles.lines)
+        depth = tiles.warps * (256 if format is None else columns_per_warp(format))
+        launch(
+            _row_experts,
+            (shared_programs + len(out) * cdiv(outputs, tiles.lines),),
+            x,
+            shared_x,
+            *_tensors(weights),
+            *_tensors(shared),
+            chosen=routes.by_row,
+            shares=routes.shares,
+            real_rows=real_rows,
+            out=out,
+            shared_out=shared_out,
+            UP=up,
+            FIRST=first,
+            HELD=experts,
+            FORMAT=code,
+            N=outputs,
+            K=inputs,
+            SHARED_N=shared.shape[0],
+            SHARED_K=shared.shape[1],
+            SLICES=len(shared_out),
+            LINES=tiles.lines,
+            BLOCK_K=depth,
+            PIECES=_slice_width(weights) // depth,  # every depth divides PIECE
+            num_warps=tiles.warps,
+        )
+
+    shape = (*weights.shape, *shared.shape, len(out), code)
+    tuner.run("row_experts_up" if up else "row_experts_down", shape, 1, CANDIDATES[format], attempt)
 
 
 def run_row_experts(
     x: Tensor,
-    routed: tuple[QuantizedWeight, QuantizedWeight],
-    shared: tuple[QuantizedWeight, QuantizedWeight],
+    routed: tuple[Matrix, Matrix],
+    shared: tuple[Matrix, Matrix],
     routes: Routes,
     real_rows: Tensor,
     first: int,
+    tuner: Tuner,
 ) -> Tensor:
     """The parts [slices + top_k, 1, size], from the up and down of both kinds of expert.
 
@@ -263,8 +312,7 @@ def run_row_experts(
     slices = cdiv(shared_down.shape[1], _slice_width(down))
     parts = (x.new_empty if routes.ranks == 1 else x.new_zeros)(slices + routes.top_k, x.shape[1])
     choice = routes, real_rows, first
-    project_row(x, x, up, shared_up, *choice, inner, shared_inner, up=True)
-    project_row(
-        inner, shared_inner, down, shared_down, *choice, parts[slices:], parts[:slices], up=False
-    )
+    project_row(x, x, up, shared_up, *choice, inner, shared_inner, tuner, up=True)
+    outputs = parts[slices:], parts[:slices]
+    project_row(inner, shared_inner, down, shared_down, *choice, *outputs, tuner, up=False)
     return parts[:, None]

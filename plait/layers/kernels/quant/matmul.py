@@ -2,10 +2,10 @@
 
 out = f(x·Wᵀ + bias),   f the identity or relu²
 
-One row is multiplied in registers. A few rows meet W on the tensor cores, unpacked tile by tile.
-With many, unpacking W once for each tile of rows would cost more than the product: FP8 then rounds
-the rows to FP8 too, and the other formats are unpacked once, into scratch memory, for the 16-bit
-product.
+One row is multiplied with lines of W that a program holds in registers. A few rows meet W on the
+tensor cores, unpacked tile by tile. With many, unpacking W once for each tile of rows would cost
+more than the product: FP8 then rounds the rows to FP8 too, and the other formats are unpacked once,
+into scratch memory, for the 16-bit product.
 """
 
 from __future__ import annotations
@@ -22,14 +22,22 @@ from plait.layers.kernels.gemm.activation import activate, relu2
 from plait.layers.kernels.gemm.dense import follow
 from plait.layers.kernels.gemm.matmul import matmul, matmul_ref, whole_product
 from plait.layers.kernels.launch import is_cramped, launch, tl, triton, uses_triton
+from plait.layers.kernels.quant.chunks import PIECE, hold_chunks, times_chunks
 from plait.layers.kernels.quant.format import Format, QuantizedWeight
 from plait.layers.kernels.quant.fp8_matmul import FEWEST_ROWS, fp8_product, round_rows, suits_fp8
+from plait.layers.kernels.quant.pairs import (
+    arrange_rows,
+    columns_per_thread,
+    decodes_in_pairs,
+    paired_product,
+)
 from plait.layers.kernels.quant.unpack import (
     columns_per_warp,
     constants,
+    hold_lines,
     load_tile,
-    row_product,
     tile_product,
+    times_lines,
 )
 from plait.layers.kernels.tuning.checked import checked
 from plait.layers.kernels.tuning.tuner import Tuner
@@ -47,6 +55,8 @@ class QuantTiles(NamedTuple):
     warps: int = 4
     stages: int = 3
     parts: int = 1
+    paired: int = 0  # whether codes are decoded in pairs
+    arranged: int = 0  # whether a pass before the product arranges the rows for that
 
 
 def _slabs(weight: QuantizedWeight) -> list[slice]:
@@ -107,14 +117,22 @@ def _packed_vector(
     BLOCK_K: tl.constexpr,
     PIECES: tl.constexpr,
     PARTS: tl.constexpr,
+    PAIRED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    n, part = tl.program_id(0) // PARTS * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(0) % PARTS
+    edge, part = tl.program_id(0) // PARTS * BLOCK_N, tl.program_id(0) % PARTS
+    n, first = edge + tl.arange(0, BLOCK_N), part * PIECES
     lines = tl.minimum(n, N - 1).to(tl.int64)
-    acc = row_product(
-        x, codes, scales, zeros, lines, part * PIECES, FORMAT, GROUP, K, BLOCK_K, PIECES, PDL
-    )
-    tl.store(out + part * N + n, finish(acc, row_scales, bias, lines, part, RELU2), n < N)
+    factors = 1.0 if row_scales is None else tl.load(row_scales + lines)
+    if PAIRED:
+        held = hold_chunks(codes, scales, edge, N - 1, first, K, BLOCK_N, PIECES)
+        chain(PDL)
+        acc = times_chunks(x, held, first, K)
+    else:
+        held = hold_lines(codes, scales, zeros, lines, first, FORMAT, GROUP, K, BLOCK_K, PIECES)
+        chain(PDL)
+        acc = times_lines(x, held, first, FORMAT, GROUP, K, BLOCK_K)
+    tl.store(out + part * N + n, finish(acc * factors, None, bias, lines, part, RELU2), n < N)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -136,27 +154,39 @@ def _packed_stream(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    X_WIDTH: tl.constexpr,
+    EACH: tl.constexpr,
+    ARRANGED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """EACH is `columns_per_thread` if codes are decoded in pairs, and otherwise 0."""
     m = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
     n, part = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
     lines, blocks = tl.minimum(n, N - 1).to(tl.int64), tl.cdiv(K, BLOCK_K)
     first, last = blocks * part // tl.num_programs(2), blocks * (part + 1) // tl.num_programs(2)
     follow(PDL)
-    acc = tile_product(
-        x + m * x_stride,
-        m < rows,
-        codes,
-        scales,
-        zeros,
-        lines,
-        first,
-        last,
-        FORMAT,
-        GROUP,
-        K,
-        BLOCK_K,
-    )
+    inputs, real = x + m * x_stride, m < rows
+    if EACH:
+        acc = paired_product(
+            inputs,
+            real,
+            codes,
+            scales,
+            lines,
+            first,
+            last,
+            FORMAT,
+            GROUP,
+            K,
+            X_WIDTH,
+            BLOCK_K,
+            EACH,
+            ARRANGED,
+        )
+    else:
+        acc = tile_product(
+            inputs, real, codes, scales, zeros, lines, first, last, FORMAT, GROUP, K, BLOCK_K
+        )
     acc = finish(acc, row_scales, bias, lines[:, None], part, RELU2)
     tl.store(
         out + (part * rows + m)[None, :] * N + n[:, None],
@@ -238,9 +268,13 @@ def multiply(
             N=N,
             PIECES=cdiv(K, tiles.k * tiles.parts),
             PARTS=tiles.parts,
+            PAIRED=bool(tiles.paired),
             **options,
         )
     else:
+        each = columns_per_thread(weight.format, tiles.k) if tiles.paired else 0
+        if tiles.arranged:
+            x = arrange_rows(x.contiguous(), weight.format, each)
         launch(
             _packed_stream,
             (cdiv(rows, tiles.m), cdiv(N, tiles.n), tiles.parts),
@@ -252,6 +286,9 @@ def multiply(
             N=N,
             x_stride=x.stride(0),
             BLOCK_M=tiles.m,
+            X_WIDTH=x.shape[1],
+            EACH=each,
+            ARRANGED=bool(tiles.arranged),
             num_stages=tiles.stages,
             **options,
         )
@@ -290,6 +327,24 @@ def candidates(
     )
 
 
+@functools.cache
+def paired_candidates(rows: int, K: int, split: bool) -> tuple[QuantTiles, ...]:
+    """Those that decode NVFP4 in pairs. On an H200, they gain most at 2 to 16 rows."""
+    if rows == 1:
+        parts = cdiv(K, 4 * PIECE) if split else 1
+        fitting = (n for n in (4, 2) if n * cdiv(K, PIECE * parts) <= 16)  # in 128 registers
+        return tuple(QuantTiles(1, n, PIECE, 1, 1, parts, paired=1) for n in fitting)
+    two, four = (2, 4) if split and K >= 2048 else (1, 1)
+    if rows == 8:
+        return (
+            QuantTiles(8, 16, 512, 1, 3, two, paired=1),
+            QuantTiles(8, 32, 256, 1, 3, four, paired=1),
+        )
+    if rows == 16:
+        return (QuantTiles(16, 64, 256, 4, 4, four, paired=1),)
+    return (QuantTiles(rows, 64, 128, 4, 4, four, paired=1, arranged=1),) if rows <= 64 else ()
+
+
 def rounds_rows(weight: QuantizedWeight, rows: int, tuner: Tuner) -> bool:
     """Whether a product with so many rows rounds them to FP8, which takes a pass over them."""
     return rows >= FEWEST_ROWS and suits_fp8(weight, tuner)
@@ -312,6 +367,9 @@ def _packed_product(
     options = candidates(rows, x.shape[1], weight.format, x.itemsize, split, tuner.deterministic)
     if rows > 64 and x.itemsize == 2 and not tuner.deterministic and is_cramped():
         options += (options[0]._replace(k=64), options[0]._replace(m=64, stages=3))
+    if weight.format == Format.NVFP4 and decodes_in_pairs(x, weight) and not tuner.deterministic:
+        rows = 8 if 1 < len(x) <= 8 else rows
+        options = paired_candidates(rows, x.shape[1], split) + options
     return tuner.run(
         "packed_matmul",
         tuple(

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from plait.integers import cdiv
 from plait.layers.kernels.device_functions import COMPILED, chain, dot
-from plait.layers.kernels.launch import launch, tl, triton
+from plait.layers.kernels.launch import is_like_hopper, launch, tl, triton
 from plait.layers.kernels.quant.format import NVFP4_GROUP, Format, Matrix, QuantizedWeight
 from plait.layers.kernels.quant.unpack import FP8, W4A16, load_codes, load_groups
 
@@ -40,6 +40,11 @@ def suits_pairs(weight: Matrix) -> bool:
     if weight.format == Format.NVFP4:
         return weight.group == NVFP4_GROUP
     return weight.format == Format.W4A16 and weight.scales.dtype == torch.bfloat16
+
+
+def decodes_in_pairs(x: Tensor, weight: Matrix) -> bool:
+    """Whether a product of these may take the paired kernels, on this GPU."""
+    return x.dtype == torch.bfloat16 and suits_pairs(weight) and is_like_hopper()
 
 
 def columns_per_thread(format: int, depth: int) -> int:
@@ -238,6 +243,8 @@ def paired_product(
     codes: tl.tensor,
     scales: tl.tensor,
     lines: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     K: tl.constexpr,
@@ -246,7 +253,7 @@ def paired_product(
     EACH: tl.constexpr,
     ARRANGED: tl.constexpr,
 ) -> tl.tensor:
-    """As `tile_product`, over whole lines. ARRANGED rows are those of `arrange_rows`."""
+    """As `tile_product`. ARRANGED rows are those of `arrange_rows`."""
     height: tl.constexpr = inputs.shape[0]
     span: tl.constexpr = min(GROUP, BLOCK_K)
     # Whether scales are fetched a block early by hand, rather than by the compiler.
@@ -257,8 +264,8 @@ def paired_product(
     k, words = tl.arange(0, BLOCK_K)[None, :], codes.to(tl.pointer_type(tl.int32))
     acc = tl.zeros([lines.shape[0], height], tl.float32)
     if early:
-        coming = load_groups(scales, lines, 0, K, BLOCK_K, GROUP, span)
-    for block in range((K + BLOCK_K - 1) // BLOCK_K):
+        coming = load_groups(scales, lines, first, K, BLOCK_K, GROUP, span)
+    for block in range(first, last):
         at = block * BLOCK_K + k
         rows = tl.load(inputs[:, None] + at, real[:, None] & (at < X_WIDTH), 0.0)
         if not ARRANGED:

@@ -8,7 +8,7 @@ multiply at full speed. `_lift` evens out the powers.
 
 from __future__ import annotations
 
-from plait.layers.kernels.device_functions import chain, dot
+from plait.layers.kernels.device_functions import dot
 from plait.layers.kernels.launch import INTERPRETED, tl, triton
 from plait.layers.kernels.quant.format import MIDDLE, Format, QuantizedWeight
 
@@ -24,7 +24,7 @@ def constants(weight: QuantizedWeight) -> dict[str, int]:
 
 
 def columns_per_warp(format: int) -> int:
-    """In `row_product`, where each thread loads 16 bytes of a line."""
+    """In `hold_lines`, where each thread loads 16 bytes of a line."""
     return 512 if format == Format.FP8 else 1024
 
 
@@ -153,8 +153,7 @@ def _load_row(
 
 
 @triton.jit
-def row_product(
-    x: tl.tensor,
+def hold_lines(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -165,40 +164,53 @@ def row_product(
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PIECES: tl.constexpr,
-    PDL: tl.constexpr,
-) -> tl.tensor:
-    """One row times some lines of W, over `PIECES` blocks from the `first`, without row scales.
+) -> tl.tuple:
+    """Loads `PIECES` blocks from the `first`, of some lines of W: their codes, scales and zeros."""
+    span: tl.constexpr = min(GROUP, 16 if FORMAT == FP8 else 32)
+    words = codes.to(tl.pointer_type(tl.int32))
+    held: tl.tuple = ()
+    for i in tl.static_range(PIECES):
+        piece: tl.tuple = (load_codes(words, lines, first + i, K, BLOCK_K, FORMAT),)
+        if scales is not None:
+            piece += (load_groups(scales, lines, first + i, K, BLOCK_K, GROUP, span),)
+        if zeros is not None:
+            piece += (load_groups(zeros, lines, first + i, K, BLOCK_K, GROUP, span),)
+        held += (piece,)
+    return held
 
-    This calls `chain`.
+
+@triton.jit
+def times_lines(
+    x: tl.tensor,
+    held: tl.tuple,
+    first: tl.tensor,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """One row times each of the lines that `hold_lines` gave, without row scales.
 
     Scales and zeros apply to sums, so a weight costs its unpacking and one multiply-add.
     """
     each: tl.constexpr = 16 if FORMAT == FP8 else 32
     span: tl.constexpr = min(GROUP, each)
-    held: tl.tuple = ()
-    held_scales: tl.tuple = ()
-    held_zeros: tl.tuple = ()
-    for i in tl.static_range(PIECES):
-        held += (
-            load_codes(codes.to(tl.pointer_type(tl.int32)), lines, first + i, K, BLOCK_K, FORMAT),
-        )
-        if scales is not None:
-            held_scales += (load_groups(scales, lines, first + i, K, BLOCK_K, GROUP, span),)
-        if zeros is not None:
-            held_zeros += (load_groups(zeros, lines, first + i, K, BLOCK_K, GROUP, span),)
-    chain(PDL)
-    acc = tl.zeros([lines.shape[0], BLOCK_K // span], tl.float32)
-    for i in tl.static_range(PIECES):
+    lines: tl.constexpr = held[0][0].shape[0]
+    acc = tl.zeros([lines, BLOCK_K // span], tl.float32)
+    for i in tl.static_range(len(held)):
+        piece = held[i]
         row = _load_row(x, first + i, K, BLOCK_K, each).reshape(1, BLOCK_K // span, span)
-        values = _values(held[i], FORMAT).reshape(lines.shape[0], BLOCK_K // span, span)
+        values = _values(piece[0], FORMAT).reshape(lines, BLOCK_K // span, span)
         sums = tl.sum(
             values * (row if FORMAT == FP8 else row * _lift(span, FORMAT)[None, None, :]), 2
         )
-        if zeros is not None:
-            sums -= held_zeros[i].to(tl.float32) * (tl.sum(row, 2) * _UNIT)
+        if len(piece) == 3:
+            sums -= piece[2].to(tl.float32) * (tl.sum(row, 2) * _UNIT)
         elif FORMAT == W4A16:
             sums -= tl.sum(row, 2) * (_MIDDLE * _UNIT)
-        acc += sums if scales is None else sums * held_scales[i].to(tl.float32)
+        if len(piece) > 1:
+            sums *= piece[1].to(tl.float32)
+        acc += sums
     return tl.sum(acc, 1) * (1.0 if FORMAT == FP8 else _PER_UNIT)
 
 

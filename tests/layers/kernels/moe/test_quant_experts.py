@@ -18,7 +18,7 @@ from plait.layers.mixers.moe import MoE
 from plait.layers.runtime import Runtime
 from plait.model.loading.loaders import DummyLoader
 from plait.model.loading.quant_loader import QuantizedLoader
-from tests.support.experts import Gate, by_row, exact_experts, normal
+from tests.support.experts import Gate, Pick, by_row, exact_experts, normal
 from tests.support.packed import random_packed
 
 PAIRED = [
@@ -149,10 +149,21 @@ def test_every_fp8_candidate_at_real_shapes(device, shape, tiles):
         assert fp8_error(tiles, *shape, up, 300, torch.bfloat16, device) < 2**-6
 
 
-def one_row(width, size, shared_width, dtype, device, first=0, held=4, real=1):
+def random_matrix(kind, *shape, dtype, device, seed):
+    if kind is not None:
+        return random_packed(kind, *shape, device=device, seed=seed)
+    plain = normal(*shape, device=device, dtype=dtype, std=shape[-1] ** -0.5, seed=seed)
+    return plain, plain.double()
+
+
+def one_row(kind, sizes, dtype, device, *, first=0, held=4, real=1, choice=0):
     """The parts from the kernels, and their exact routed parts and shared sum."""
+    width, size, shared_width = sizes
     shapes = (4, width, size), (4, size, width), (shared_width, size), (size, shared_width)
-    made = [random_packed("nvfp4", *shape, device=device, seed=i) for i, shape in enumerate(shapes)]
+    made = [
+        random_matrix(kind, *shape, dtype=dtype, device=device, seed=i)
+        for i, shape in enumerate(shapes)
+    ]
     (up, down, *shared), (exact_up, exact_down, shared_up, shared_down) = zip(*made, strict=True)
     router = Gate.random(4, size, 3, device, dtype).router._replace(reports=True, first=first)
     x, real_rows = (
@@ -164,24 +175,35 @@ def one_row(width, size, shared_width, dtype, device, first=0, held=4, real=1):
         routes.by_row.fill_(first)  # what an earlier step may have left there
         routes.shares.fill_(1)
     own = slice(first, first + held)
-    parts = run_row_experts(x, (up[own], down[own]), shared, routes, real_rows, first)
+    parts = run_row_experts(x, (up[own], down[own]), shared, routes, real_rows, first, Pick(choice))
     routed = exact_experts(x, exact_up[own], exact_down[own], *by_row(routes))
     return parts.double(), routed, (x.double() @ shared_up.T).relu().square() @ shared_down.T
 
 
 @pytest.mark.parametrize(
-    ("shared_width", "first", "held", "real"), [(1040, 0, 4, 1), (16, 2, 2, 1), (16, 0, 2, 0)]
+    ("kind", "shared_width", "first", "held", "real"),
+    [
+        ("nvfp4", 1040, 0, 4, 1),
+        ("nvfp4", 16, 2, 2, 1),
+        ("nvfp4", 16, 0, 2, 0),
+        ("fp8", 1040, 0, 4, 1),
+        (None, 1040, 0, 4, 1),
+    ],
 )
-def test_one_row(device, shared_width, first, held, real):
+def test_one_row(device, kind, shared_width, first, held, real):
     """With the shared expert in two slices, on the second of two ranks, and as a pad row."""
-    parts, routed, shared = one_row(32, 16, shared_width, torch.float32, device, first, held, real)
+    parts, routed, shared = one_row(
+        kind, (32, 16, shared_width), torch.float32, device, first=first, held=held, real=real
+    )
     torch.testing.assert_close(parts[-3:], routed.nan_to_num(), rtol=1e-5, atol=1e-5)
     torch.testing.assert_close(parts[:-3].sum(0), shared, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.gpu
-def test_one_row_at_the_shape_of_nemotron_3_nano(device):
-    parts, routed, shared = one_row(1856, 2688, 3712, torch.bfloat16, device)
+@pytest.mark.parametrize("kind", [None, "fp8", "nvfp4"])
+@pytest.mark.parametrize("choice", range(2))
+def test_one_row_at_the_shape_of_nemotron_3_nano(device, kind, choice):
+    parts, routed, shared = one_row(kind, (1856, 2688, 3712), torch.bfloat16, device, choice=choice)
     # Two roundings to bfloat16, each about 2^-9 in the mean square.
     assert row_error(parts[-3:, 0], routed[:, 0]) < 2**-8
     assert row_error(parts[:-3].sum(0), shared) < 2**-8
@@ -190,7 +212,11 @@ def test_one_row_at_the_shape_of_nemotron_3_nano(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("format", "gated", "rows"),
-    [(Format.NVFP4, False, 1), (Format.NVFP4, False, 8), (Format.FP8, True, 300)],
+    [
+        *((format, False, 1) for format in (None, *Format)),
+        (Format.NVFP4, False, 8),
+        (Format.FP8, True, 300),
+    ],
     ids=str,
 )
 def test_a_layer_passes_the_checks_of_warm_up_and_replays_in_a_graph(device, format, gated, rows):

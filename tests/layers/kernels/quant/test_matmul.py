@@ -30,6 +30,19 @@ def test_products_with_ragged_edges(device, kind, rows, tiles):
     )
 
 
+@pytest.mark.parametrize(("rows", "bucket"), [(1, 1), (5, 8), (13, 16), (19, 32)])
+def test_nvfp4_in_pairs_with_ragged_edges(device, rows, bucket):
+    weight, exact = random_packed("nvfp4", 13, 4176 if rows == 1 else 2064, device=device)
+    x, bias = normal(rows, exact.shape[1], device=device), normal(13, device=device, seed=1)
+    for tiles in linear.paired_candidates(bucket, exact.shape[1], True):
+        # Deep float32 tiles would outgrow a GPU's shared memory.
+        parts = multiply(tiles._replace(stages=2), x, weight, bias, False, torch.float32, None)
+        assert len(parts) > 1
+        torch.testing.assert_close(
+            parts.sum(0).double(), x.double() @ exact.T + bias, rtol=0, atol=2e-5
+        )
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_unpacking(device, kind):
     weight, exact = random_packed(kind, 11, 528, device=device, group=8)
@@ -93,12 +106,12 @@ def test_gated_experts(device, kind, rows):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["fp8", "w4a16", "nvfp4"])
-@pytest.mark.parametrize("rows", [1, 8, 24, 50, 100, 600])
+@pytest.mark.parametrize("rows", [1, 8, 13, 24, 50, 100, 600])
 def test_linears_in_bfloat16(device, kind, rows):
     weight, exact = random_packed(kind, 1040, 2688, device=device, group=128)
     x = normal(rows, 2688, device=device, dtype=torch.bfloat16)
     rounded = kind == "fp8" and rows > 64
-    for choice in [0, 1, 2, 3] * 2:  # every candidate that tuning may pick, repeatedly
+    for choice in [*range(6)] * 2:  # every candidate that tuning may pick, repeatedly
         found = packed_matmul(x, weight, None, Pick(choice), split=True).float().sum(0)
         assert error(found, x.double() @ exact.T) < (FP8_ROUNDING if rounded else 4e-3)
 
