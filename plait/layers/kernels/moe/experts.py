@@ -20,7 +20,7 @@ from torch import Tensor
 
 from plait.integers import cdiv, power_of_2
 from plait.layers.kernels.device_functions import chain, dot
-from plait.layers.kernels.gemm.activation import activate_ref
+from plait.layers.kernels.gemm.activation import activate_ref, relu2
 from plait.layers.kernels.gemm.swiglu import RUN, swiglu_tile
 from plait.layers.kernels.launch import describe, launch, tl, triton, uses_triton
 from plait.layers.kernels.moe.route import Routes
@@ -161,6 +161,22 @@ def find_expert_tile(
     return expert, tl.sum(tl.where(before, tiles, 0)), tl.sum(tl.where(before, sizes, 0)), size
 
 
+@triton.jit
+def find_rows(
+    entries: tl.tensor, listed: tl.tensor, between: tl.tensor, rows: tl.tensor, UP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The rows that some entries of a list read, and those that they write.
+
+    `between` is where they lie between the two products.
+    """
+    choice = tl.load(entries, listed, 0)
+    if UP:
+        source, target = choice % rows, between
+    else:
+        source, target = between, choice
+    return source, target
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _grouped_kernel(
     x: tl.tensor,
@@ -196,11 +212,7 @@ def _grouped_kernel(
 
     place = (tile - tiles_before) * BLOCK_M + tl.arange(0, BLOCK_M)
     listed, entry = place < size, expert.to(tl.int64) * rows + place
-    choice = tl.load(choices + entry, listed, 0)
-    if UP:
-        source, target = choice % rows, choices_before + place
-    else:
-        source, target = choices_before + place, choice
+    source, target = find_rows(choices + entry, listed, choices_before + place, rows, UP)
 
     n, k = first_output + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
     width: tl.constexpr = N // 2 if SWIGLU else N
@@ -231,7 +243,7 @@ def _grouped_kernel(
         acc = swiglu_tile(acc, BLOCK_N // 2 if TMA else RUN)
         n = first_output // 2 + tl.arange(0, BLOCK_N // 2)
     elif not GATED:
-        acc = tl.where(acc < 0, 0.0, acc * acc)
+        acc = relu2(acc)
     cells = out + target.to(tl.int64)[:, None] * width + n[None, :]
     tl.store(cells, acc, listed[:, None] & (n < width)[None, :])
 

@@ -17,7 +17,13 @@ from plait.layers.kernels.gemm.activation import activate, relu2
 from plait.layers.kernels.launch import is_like_hopper, launch, tl, triton, uses_triton
 from plait.layers.kernels.moe import experts as moe
 from plait.layers.kernels.moe import fp8_experts
-from plait.layers.kernels.moe.experts import find_expert_tile, grouping, most_tiles, rows_per_expert
+from plait.layers.kernels.moe.experts import (
+    find_expert_tile,
+    find_rows,
+    grouping,
+    most_tiles,
+    rows_per_expert,
+)
 from plait.layers.kernels.moe.route import Routes
 from plait.layers.kernels.quant.format import Format, Matrix, QuantizedWeight
 from plait.layers.kernels.quant.fp8_matmul import round_rows, suits_fp8
@@ -145,11 +151,7 @@ def _packed_grouped(
 
     place = (tile - tiles_before) * BLOCK_M + tl.arange(0, BLOCK_M)
     listed, entry = place < size, expert.to(tl.int64) * rows + place
-    choice = tl.load(choices + entry, listed, 0)
-    if UP:
-        source, target = choice % rows, choices_before + place
-    else:
-        source, target = choices_before + place, choice
+    source, target = find_rows(choices + entry, listed, choices_before + place, rows, UP)
 
     lines = expert.to(tl.int64) * N + tl.minimum(n, N - 1)
     if BLOCK_M == 1:
