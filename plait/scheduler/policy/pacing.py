@@ -21,6 +21,9 @@ SHARE = 0.47
 SMOOTH_MS = 40.0
 """A gap this short is not worth any throughput."""
 
+HOST_MARGIN = 1.25
+"""A step takes at least this many times its launch, since the host also plans and retires it."""
+
 ROW_UNIT = 1024
 """Long steps have a multiple of this many rows, which fills GEMM tiles and cuDNN's blocks."""
 
@@ -35,6 +38,7 @@ class PrefillCosts(NamedTuple):
     token: float  # for each prefilled token, and each draft
     pair: float  # for each earlier token that one of those attends to
     decode: float  # for each decoding sequence
+    launch: float = 0.0  # no part of the sum: the host's time, which passes beside the device's
 
 
 class Pacer:
@@ -74,7 +78,10 @@ class Pacer:
             # Equal steps reach a given worst gap in the fewest steps, so the prompt's end sets it.
             last_depth = end - min(budget, end) / 2
             unpaced_ms = fixed_ms + budget * (costs.token + costs.pair * last_depth)
-            gap_ms, least = max(SHARE * unpaced_ms, SMOOTH_MS), ROW_UNIT
+            # A shorter step would leave the device waiting for the host, or would spend longer on
+            # its fixed part than on its chunk.
+            thrifty_ms = max(HOST_MARGIN * costs.launch, fixed_ms + costs.step)
+            gap_ms, least = max(SHARE * unpaced_ms, SMOOTH_MS, thrifty_ms), ROW_UNIT
         else:
             gap_ms, least = self._gap_ms, LEAST_CHUNK
 

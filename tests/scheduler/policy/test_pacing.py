@@ -60,6 +60,25 @@ def test_the_rows_of_drafts_count_towards_a_given_gap():
     assert 80 < COSTS.step + COSTS.decode * decodes + COSTS.token * (drafts + tokens) <= 105
 
 
+def chunk_beside_decodes(costs, decodes=90, drafts=3):
+    pacer, rows = Pacer(costs), decodes * (1 + drafts)
+    pacer.begin_step(decodes, rows, 8192 - rows)
+    return pacer.affordable(0, 1500, 8192 - rows), rows - decodes
+
+
+@pytest.mark.parametrize("launch", [45, 60, 75])
+def test_a_paced_step_outlasts_its_launch(launch):
+    costs = PrefillCosts(step=5, token=0.012, pair=0, decode=0.06, launch=launch)
+    tokens, drafts = chunk_beside_decodes(costs)
+    assert launch < costs.step + costs.token * (tokens + drafts) + costs.decode * 90 < 1.3 * launch
+
+
+def test_costs_that_a_slow_host_has_flattened_do_not_starve_prompts():
+    """Timed while the device waited for launches, a step seems to be all fixed cost."""
+    tokens, _ = chunk_beside_decodes(PrefillCosts(step=44, token=0.0026, pair=0, decode=0.057))
+    assert tokens > 7000
+
+
 def test_a_cache_hit_is_priced_at_its_depth():
     document = text(20_000, 9)
     plans = prefill_plans(Pacer(COSTS, 100), [document + text(3000, 8)], cached=[document])

@@ -1,10 +1,14 @@
 """--max-token-gap in a whole engine, and the costs that it measures."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from plait.errors import PlaitError
 from plait.options import EngineOptions
 from plait.scheduler.policy.pacing import LEAST_CHUNK, PrefillCosts
+from plait.scheduler.worker.costs import prefill_costs
 from plait.scheduler.worker.costs.prefill_costs import measure_prefill_costs
 from plait.scheduler.worker.costs.step_timer import StepTimer
 from tests.support.checkpoints import write_checkpoint
@@ -54,6 +58,22 @@ def test_the_parts_of_a_step_are_told_apart(tmp_path, monkeypatch):
     monkeypatch.setattr(StepTimer, "microseconds", microseconds)
     worker = Driver(write_checkpoint(tmp_path), **SIZES).engine.worker
     assert measure_prefill_costs(worker) == pytest.approx(true)
+
+
+def test_on_a_gpu_the_launch_of_a_mixed_step_is_timed_too(tmp_path, monkeypatch):
+    worker, launched = Driver(write_checkpoint(tmp_path), **SIZES).engine.worker, []
+    timer = StepTimer(worker)
+    host_microseconds = timer.host_microseconds
+
+    def noting(decodes, extends):
+        launched.append((len(decodes), len(extends), host_microseconds(decodes, extends)))
+        return launched[-1][2]
+
+    timer.host_microseconds, timer.microseconds = noting, lambda *_: 1000
+    monkeypatch.setattr(prefill_costs, "StepTimer", lambda _: timer)
+    gpu = SimpleNamespace(limits=worker.limits, device=torch.device("cuda"))
+    launch = measure_prefill_costs(gpu).launch
+    assert launch > 0 and launched == [(2, 1, pytest.approx(launch * 1000))]
 
 
 def costs_on_a_rank(ranks, folder, options):

@@ -37,6 +37,13 @@ def measure_prefill_costs(worker: Worker) -> PrefillCosts:
         extends = [timer.slice(decodes + index, tokens, depth) for index in range(chunks)]
         return timer.microseconds(timer.decodes(decodes, drafts=0), extends) / 1e3
 
+    def launch_ms() -> float:
+        """Of a step with both kinds of sequence, which has the most kernels."""
+        if worker.device.type != "cuda":
+            return 0
+        extends = [timer.slice(decodes, tokens, depth)]
+        return timer.host_microseconds(timer.decodes(decodes, drafts=0), extends) / 1e3
+
     one = step_ms()
     # Where launching a step takes longer than running it, a second chunk may seem to be free.
     chunk = min(max(step_ms(chunks=2) - one, one / 100), one)
@@ -45,13 +52,15 @@ def measure_prefill_costs(worker: Worker) -> PrefillCosts:
         token=chunk / tokens,
         pair=max(step_ms(depth=depth) - one, 0) / (tokens * depth),
         decode=max(step_ms(decodes=decodes) - one, 0) / decodes,
+        launch=launch_ms(),
     )
     log.info(
         "A step that prefills takes %.1f ms, plus %.1f ms for 1,000 tokens (%.1f ms at a depth of "
-        "100,000) and %.1f ms for 100 decodes",
+        "100,000) and %.1f ms for 100 decodes; launching it takes %.1f ms",
         costs.step,
         costs.token * 1000,
         (costs.token + costs.pair * 100_000) * 1000,
         costs.decode * 100,
+        costs.launch,
     )
     return costs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from plait.integers import cdiv
 from plait.layers.kernels.sampling.sample import sample
 from plait.layers.kernels.sampling.table import TEMPERATURE, TOP_P, WIDTH
 from plait.scheduler.policy.plan import SequenceSlice
+from plait.scheduler.worker.transfer import Fence
 from plait.scheduler.worker.warmup import CONTEXT
 from plait.scheduler.worker.worker import Worker
 
@@ -56,14 +57,34 @@ class StepTimer:
     def microseconds(
         self, decodes: Sequence[SequenceSlice], extends: Sequence[SequenceSlice] = ()
     ) -> int:
-        """Of a step on the slowest rank, so that every rank gets the same answer."""
-        own = self._own_microseconds(decodes, extends)
-        return max(each for (each,) in self._worker.ranks.lockstep.exchange([own]))
+        """Of a step. Steps follow each other as in serving, where the host works ahead."""
+        if self._worker.device.type != "cuda":
+            return self.host_microseconds(decodes, extends)
 
-    def _own_microseconds(
-        self, decodes: Sequence[SequenceSlice], extends: Sequence[SequenceSlice]
+        step = self._step(decodes, extends)
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(1 + REPEATS)]
+        for mark in marks:  # the first step is not timed, and gives the host its lead
+            step()
+            mark.record()
+        marks[-1].synchronize()
+        return self._slowest(min(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1e3)
+
+    @torch.inference_mode()
+    def host_microseconds(
+        self, decodes: Sequence[SequenceSlice], extends: Sequence[SequenceSlice] = ()
     ) -> int:
-        """Steps follow each other as in serving, where the host works ahead of the device."""
+        """Of the host's part of a step: on a GPU its launches, and on a CPU all of it."""
+        step, times = self._step(decodes, extends), []
+        for _ in range(REPEATS):
+            started = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - started)
+            Fence(self._worker.device).wait()  # a full queue would hold the next launches up
+        return self._slowest(min(times) * 1e6)
+
+    def _step(
+        self, decodes: Sequence[SequenceSlice], extends: Sequence[SequenceSlice]
+    ) -> Callable[[], None]:
         worker = self._worker
         sampled = range(sum(decode.count for decode in decodes) + len(extends))
         table = _plain_sampling(len(sampled), worker.device)
@@ -72,20 +93,11 @@ class StepTimer:
             _, hidden = worker.forward(decodes, extends, logits_rows=sampled)
             sample(worker.logits(hidden).contiguous(), table, worker.seq_lens)
 
-        if worker.device.type != "cuda":
-            times = []
-            for _ in range(REPEATS):
-                started = time.perf_counter()
-                step()
-                times.append(time.perf_counter() - started)
-            return round(min(times) * 1e6)
+        return step
 
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(1 + REPEATS)]
-        for mark in marks:  # the first step is not timed, and gives the host its lead
-            step()
-            mark.record()
-        marks[-1].synchronize()
-        return round(min(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1e3)
+    def _slowest(self, microseconds: float) -> int:
+        """The time on the slowest rank, so that every rank gets the same answer."""
+        return max(each for (each,) in self._worker.ranks.lockstep.exchange([round(microseconds)]))
 
 
 def _plain_sampling(rows: int, device: torch.device) -> Tensor:
