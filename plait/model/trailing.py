@@ -29,7 +29,8 @@ class TrailingBlocks:
         while self._first and _keeps_nothing(model.blocks[self._first - 1].mixer):
             self._first -= 1
         before = model.blocks[: self._first]
-        self._ends_in_attention = bool(before) and isinstance(before[-1].mixer, Attention)
+        # A plugin's subclass may keep state of its own, for which it needs every sequence.
+        self._ends_in_attention = bool(before) and type(before[-1].mixer) is Attention
 
     def can_skip_rows(self, batch: ForwardBatch) -> bool:
         """Whether the two parts may stand in for `Model.forward`.

@@ -10,6 +10,7 @@ its own pays budget / n for each, and so prompts of any depth can share a step.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from plait.constants import PAGE
@@ -78,10 +79,7 @@ class Pacer:
             # Equal steps reach a given worst gap in the fewest steps, so the prompt's end sets it.
             last_depth = end - min(budget, end) / 2
             unpaced_ms = fixed_ms + budget * (costs.token + costs.pair * last_depth)
-            # A shorter step would leave the device waiting for the host, or would spend longer on
-            # its fixed part than on its chunk.
-            thrifty_ms = max(HOST_MARGIN * costs.launch, fixed_ms + costs.step)
-            gap_ms, least = max(SHARE * unpaced_ms, SMOOTH_MS, thrifty_ms), ROW_UNIT
+            gap_ms, least = max(SHARE * unpaced_ms, SMOOTH_MS), self._least_chunk(start, fixed_ms)
         else:
             gap_ms, least = self._gap_ms, LEAST_CHUNK
 
@@ -95,3 +93,17 @@ class Pacer:
         rows = self._decode_rows + tokens
         unit = ROW_UNIT if rows >= 2 * ROW_UNIT else LEAST_CHUNK
         return min(max(rows // unit * unit - self._decode_rows, least), budget)
+
+    def _least_chunk(self, start: int, fixed_ms: float) -> int:
+        """The shortest chunk at this depth that is worth a step, when no gap is given.
+
+        A shorter one would leave the device waiting for the host, or would take less time than
+        the `step` cost that it brings.
+        """
+        costs = self._costs
+        assert costs is not None
+        least_ms = max(HOST_MARGIN * costs.launch - fixed_ms, costs.step)
+        tokens = math.ceil(least_ms / (costs.token + costs.pair * start))
+        if tokens <= ROW_UNIT:
+            return ROW_UNIT
+        return cdiv(self._decode_rows + tokens, ROW_UNIT) * ROW_UNIT - self._decode_rows

@@ -129,7 +129,7 @@ class Worker:
         def pool_beside(seats: int) -> int:
             return pool_bytes(self._options, self.device, fixed + outputs(seats))
 
-        seats = seats_that_fit(self.layout, len(self.requests), pool_beside)
+        seats = seats_that_fit(self._options, self.layout, len(self.requests), pool_beside)
         (max_num_seqs,) = self.ranks.lockstep.least(seats)
         (pool,) = self.ranks.lockstep.least(pool_beside(max_num_seqs))
         self.step_bytes = activation_bytes + outputs(max_num_seqs)

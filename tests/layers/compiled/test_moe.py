@@ -79,3 +79,11 @@ def test_the_other_dtypes_compile(sm90, dtype):
     for rows in (1, 8192):
         run(NANO, rows, Tuner(), dtype)
     assert len({kernel.hash for kernel in sm90}) == 8
+
+
+def test_ranks_that_share_experts_have_no_choice_of_router_tiles(sm90):
+    router = Router(empty(3, 128, 2688), empty(128, dtype=torch.float32), 6, 2.5, True)
+    ints = partial(empty, dtype=torch.int32)
+    for index in range(3):
+        route(empty(512, 2688), router, ints(1), ints(64), Pick(index))
+    assert len({kernel.hash for kernel in sm90}) == 2

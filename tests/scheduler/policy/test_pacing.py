@@ -2,7 +2,7 @@
 
 import pytest
 
-from plait.scheduler.policy.pacing import LEAST_CHUNK, ROW_UNIT, Pacer, PrefillCosts
+from plait.scheduler.policy.pacing import HOST_MARGIN, LEAST_CHUNK, ROW_UNIT, Pacer, PrefillCosts
 from tests.support.simulation import Simulation, make_limits, text
 
 COSTS = PrefillCosts(step=5, token=0.025, pair=1e-6, decode=0.5)
@@ -66,11 +66,16 @@ def chunk_beside_decodes(costs, decodes=90, drafts=3):
     return pacer.affordable(0, 1500, 8192 - rows), rows - decodes
 
 
-@pytest.mark.parametrize("launch", [45, 60, 75])
-def test_a_paced_step_outlasts_its_launch(launch):
-    costs = PrefillCosts(step=5, token=0.012, pair=0, decode=0.06, launch=launch)
-    tokens, drafts = chunk_beside_decodes(costs)
-    assert launch < costs.step + costs.token * (tokens + drafts) + costs.decode * 90 < 1.3 * launch
+@pytest.mark.parametrize(("decodes", "drafts"), [(8, 0), (90, 3), (256, 3)])
+@pytest.mark.parametrize("token", [0.012, 0.028])
+def test_a_paced_step_outlasts_its_launch_but_no_more_than_it_must(decodes, drafts, token):
+    costs = PrefillCosts(step=5, token=token, pair=0, decode=0.06)
+    usual, _ = chunk_beside_decodes(costs, decodes, drafts)
+    for launch in range(1, 80):
+        tokens, rows = chunk_beside_decodes(costs._replace(launch=launch), decodes, drafts)
+        step_ms = costs.step + token * (tokens + rows) + costs.decode * decodes
+        assert step_ms >= HOST_MARGIN * launch
+        assert tokens == usual or step_ms - token * ROW_UNIT < HOST_MARGIN * launch
 
 
 def test_costs_that_a_slow_host_has_flattened_do_not_starve_prompts():

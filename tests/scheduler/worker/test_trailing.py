@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from plait.layers.forward_batch import Sequences
+from plait.layers.mixers.attention import Attention
 from plait.model.taps import Tap
+from plait.model.trailing import TrailingBlocks
 from plait.scheduler.policy.plan import SequenceSlice
 from plait.scheduler.worker.shapes import BatchShape
 from tests.support.checkpoints import write_checkpoint
@@ -156,19 +158,30 @@ def test_a_model_that_ends_in_a_sequence_mixer_takes_every_row(tmp_path):
     assert seen == [[*range(8)], [*range(8, 12)]]
 
 
-def test_the_last_attention_layer_attends_only_for_chunks_that_sample(tmp_path):
+class PluginAttention(Attention):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Attention, PluginAttention])
+def test_the_last_attention_layer_attends_only_for_chunks_that_sample(tmp_path, monkeypatch, kind):
     folder = write_checkpoint(tmp_path, hybrid_override_pattern="*M*-")
     driver = Driver(folder, max_num_batched_tokens=40)
-    router, calls = driver.engine.worker.model.runtime.prefill_router, []
+    model, calls = driver.engine.worker.model, []
+    model.blocks[2].mixer.__class__ = kind
+    driver.engine.worker.runner.trailing = TrailingBlocks(model)
+    router = model.runtime.prefill_router
     attend = router.attend
 
     def noting(q, cache, scale, out, batch, tuner):
         calls.append([(record.cached, record.tokens) for record, _ in batch.extends.real])
-        attend(q, cache, scale, out, batch, tuner)
+        attend(q, cache, scale, out.fill_(torch.nan), batch, tuner)  # skipped rows stay NaN
 
-    router.attend = noting
+    monkeypatch.setattr(router, "attend", noting)
     replies = [driver.submit(random_tokens(length, length), 1) for length in (10, 90)]
     driver.drain()
     driver.check(*replies)
     both, short, middle, end = [(0, 10), (0, 30)], [(0, 10)], [(30, 40)], [(70, 20)]
-    assert calls == [both, short, middle, end, end]
+    if kind is Attention:
+        assert calls == [both, short, middle, end, end]
+    else:
+        assert calls == [both, both, middle, middle, end, end]

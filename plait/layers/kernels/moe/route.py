@@ -82,6 +82,7 @@ class RouterTiles(NamedTuple):
 
 FEW_ROWS = (RouterTiles(rows=16, experts=16, depth=256, split=256, warps=2, stages=3),)
 FEWEST_ROWS = (FEW_ROWS[0]._replace(early=1),)  # 3.6 µs for 6.1 at 64 rows, on an H100
+# Sums in one order whatever the rows, as deterministic mode needs.
 ANY_ROWS = (RouterTiles(rows=64, experts=128, depth=64, split=1024, warps=4, stages=4),)
 MANY_ROWS = (  # shorter slices fill the GPU: 14 µs for 21 at 1,024 rows, on an H200
     RouterTiles(rows=64, experts=128, depth=64, split=384, warps=4, stages=4),
@@ -394,7 +395,8 @@ def route(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor, tuner: T
         )
         return routes
 
-    candidates: tuple[RouterTiles, ...] = MANY_ROWS
+    # Ranks tune separately, and if they summed in different orders they could disagree on a tie.
+    candidates: tuple[RouterTiles, ...] = MANY_ROWS if routes.ranks == 1 else ANY_ROWS
     if tuner.deterministic:
         candidates = ANY_ROWS
     elif rows <= 256:

@@ -27,7 +27,7 @@ from plait.layers.kernels.quant.unpack import FP8, columns_per_warp, hold_lines,
 from plait.layers.kernels.tuning.checked import checked
 from plait.layers.kernels.tuning.tuner import Tuner
 
-_PLAIN = -1  # stands for the format of 16-bit weights
+_UNQUANTIZED = -1  # stands for the format of 16-bit weights
 _LONGEST_LINE = 4 * PIECE  # that a program's registers hold
 
 
@@ -38,7 +38,7 @@ class RowTiles(NamedTuple):
     warps: int
 
 
-# By format, where None is 16 bits. On an H200, they beat separate launches by 4 µs or more.
+# By format, where None is 16 bits. On an H200, a layer gains 4 µs or more over separate launches.
 CANDIDATES = {
     None: (RowTiles(2, 1), RowTiles(4, 4)),
     Format.FP8: (RowTiles(4, 1), RowTiles(4, 2)),
@@ -66,7 +66,7 @@ def _slice_width(weights: Matrix) -> int:
     return cdiv(weights.shape[2], PIECE) * PIECE
 
 
-def _plain(weight: Matrix, dtype: torch.dtype) -> Tensor:
+def _dequantized(weight: Matrix, dtype: torch.dtype) -> Tensor:
     return weight.dequantize(dtype) if isinstance(weight, QuantizedWeight) else weight
 
 
@@ -85,12 +85,14 @@ def project_row_ref(
 ) -> None:
     assert routes.by_row is not None
     width = _slice_width(weights)
-    slices = zip(shared_x.split(width, 1), _plain(shared, x.dtype).split(width, 1), strict=True)
+    slices = zip(
+        shared_x.split(width, 1), _dequantized(shared, x.dtype).split(width, 1), strict=True
+    )
     products = torch.cat([row @ lines.T for row, lines in slices])
     shared_out.copy_(activate_ref(products, gated=False) if up else products)
     for rank, expert in enumerate((routes.by_row[0] - first).tolist() if int(real_rows) else ()):
         if 0 <= expert < weights.shape[0]:
-            product = x[0 if up else rank] @ _plain(weights[expert], x.dtype).T
+            product = x[0 if up else rank] @ _dequantized(weights[expert], x.dtype).T
             out[rank] = (
                 activate_ref(product, gated=False) if up else product * routes.shares[expert, 0]
             )
@@ -258,7 +260,6 @@ def project_row(
     """
     experts, outputs, inputs = weights.shape
     format = _format(weights)
-    code = _PLAIN if format is None else format.value
 
     def attempt(tiles: RowTiles) -> None:
         shared_programs = len(shared_out) * cdiv(shared.shape[0], tiles.lines)
@@ -278,7 +279,7 @@ def project_row(
             UP=up,
             FIRST=first,
             HELD=experts,
-            FORMAT=code,
+            FORMAT=_UNQUANTIZED if format is None else format.value,
             N=outputs,
             K=inputs,
             SHARED_N=shared.shape[0],
@@ -290,8 +291,9 @@ def project_row(
             num_warps=tiles.warps,
         )
 
-    shape = (*weights.shape, *shared.shape, len(out), code)
-    tuner.run("row_experts_up" if up else "row_experts_down", shape, 1, CANDIDATES[format], attempt)
+    # Each format compiles to a kernel of its own, so a tile may be wrong for one alone.
+    name = f"row_experts_{'up' if up else 'down'}_{'16bit' if format is None else format.name}"
+    tuner.run(name, (*weights.shape, *shared.shape, len(out)), 1, CANDIDATES[format], attempt)
 
 
 def run_row_experts(

@@ -62,12 +62,16 @@ def most_running(layout: Layout, blocks: int) -> int:
     return blocks * per_block // (per_block + 1) if is_hybrid else blocks
 
 
-def seats_that_fit(layout: Layout, wanted: int, pool_beside: Callable[[int], int]) -> int:
-    """The most requests, up to `wanted`, that fit in the pool which their own logits leave.
+def seats_that_fit(
+    options: EngineOptions, layout: Layout, wanted: int, pool_beside: Callable[[int], int]
+) -> int:
+    """The seats, or requests that may run at once: up to `wanted`, as many as the pool can hold.
 
-    With drafts, the logits of requests that could never run would otherwise take gigabytes from
-    the pool, just where it is smallest.
+    `pool_beside(seats)` is the pool that their logits leave. With drafts, the logits of requests
+    that could never run would otherwise take gigabytes from the pool, just where it is smallest.
     """
+    if given := options.kv_cache_memory_bytes:
+        return min(wanted, max(most_running(layout, given // layout.block_bytes), 1))
 
     def is_too_many(seats: int) -> bool:
         return most_running(layout, pool_beside(seats) // layout.block_bytes) < seats

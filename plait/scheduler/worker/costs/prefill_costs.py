@@ -26,7 +26,7 @@ def make_pacer(worker: Worker, max_token_gap: str) -> Pacer:
 
 
 def measure_prefill_costs(worker: Worker) -> PrefillCosts:
-    """Times a step of one chunk, and three steps that each differ from it in one way."""
+    """Times a step of one chunk, three that each differ from it in one way, and a launch."""
     timer, limits = StepTimer(worker), worker.limits
     budget, longest = limits.max_num_batched_tokens, limits.max_model_len
     tokens = min(budget // 4, longest // 2)  # about what a paced step has

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from array import array
 from collections.abc import Callable, Sequence
@@ -86,7 +87,9 @@ class StepTimer:
         self, decodes: Sequence[SequenceSlice], extends: Sequence[SequenceSlice]
     ) -> Callable[[], None]:
         worker = self._worker
-        sampled = range(sum(decode.count for decode in decodes) + len(extends))
+        decode_rows = sum(decode.count for decode in decodes)
+        ends = itertools.accumulate(extend.count for extend in extends)
+        sampled = [*range(decode_rows), *(decode_rows + end - 1 for end in ends)]
         table = _plain_sampling(len(sampled), worker.device)
 
         def step() -> None:

@@ -199,6 +199,12 @@ def test_one_row(device, kind, shared_width, first, held, real):
     torch.testing.assert_close(parts[:-3].sum(0), shared, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", [None, "fp8"])
+def test_one_row_by_several_warps(device, kind):
+    parts, routed, shared = one_row(kind, (32, 16, 48), torch.float32, device, choice=1)
+    torch.testing.assert_close(parts, torch.cat([shared[None], routed]), rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [None, "fp8", "nvfp4"])
 @pytest.mark.parametrize("choice", range(2))
