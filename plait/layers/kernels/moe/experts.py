@@ -24,7 +24,7 @@ from plait.layers.kernels.gemm.activation import activate_ref, relu2
 from plait.layers.kernels.gemm.swiglu import RUN, swiglu_tile
 from plait.layers.kernels.launch import describe, launch, tl, triton, uses_triton
 from plait.layers.kernels.moe.route import Routes
-from plait.layers.kernels.quant.format import Matrix, QuantizedWeight
+from plait.layers.kernels.quant.format import Matrix, dequantized
 from plait.layers.kernels.tuning.checked import checked
 from plait.layers.kernels.tuning.tuner import Tuner
 
@@ -125,11 +125,7 @@ def project_ref(
         if not count:
             continue
         choices, between = routes.choices[expert, :count], slice(start, start + count)
-        weight = (
-            weights[expert].dequantize(x.dtype)
-            if isinstance(weights, QuantizedWeight)
-            else weights[expert]
-        )
+        weight = dequantized(weights[expert], x.dtype)
         if up:
             product = x[choices % len(x)] @ weight.T
             plain = gated and out.shape[1] == len(weight)

@@ -25,7 +25,7 @@ from plait.layers.kernels.moe.experts import (
     rows_per_expert,
 )
 from plait.layers.kernels.moe.route import Routes
-from plait.layers.kernels.quant.format import Format, Matrix, QuantizedWeight
+from plait.layers.kernels.quant.format import Format, Matrix, QuantizedWeight, dequantized
 from plait.layers.kernels.quant.fp8_matmul import round_rows, suits_fp8
 from plait.layers.kernels.quant.pairs import (
     arrange_rows,
@@ -101,11 +101,7 @@ def candidates(
 def run_packed_experts_ref(
     x: Tensor, up: Matrix, down: Matrix, routes: Routes, out: Tensor
 ) -> None:
-    up, down = (
-        weights.dequantize(x.dtype) if isinstance(weights, QuantizedWeight) else weights
-        for weights in (up, down)
-    )
-    moe.run_experts_ref(x, up, down, routes, out)
+    moe.run_experts_ref(x, dequantized(up, x.dtype), dequantized(down, x.dtype), routes, out)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -21,7 +21,7 @@ from plait.layers.kernels.gemm.dense import follow
 from plait.layers.kernels.launch import launch, tl, triton
 from plait.layers.kernels.moe.route import Routes
 from plait.layers.kernels.quant.chunks import PIECE, hold_chunks, times_chunks
-from plait.layers.kernels.quant.format import Format, Matrix, QuantizedWeight
+from plait.layers.kernels.quant.format import Format, Matrix, QuantizedWeight, dequantized
 from plait.layers.kernels.quant.pairs import NVFP4, suits_pairs
 from plait.layers.kernels.quant.unpack import FP8, columns_per_warp, hold_lines, times_lines
 from plait.layers.kernels.tuning.checked import checked
@@ -66,10 +66,6 @@ def _slice_width(weights: Matrix) -> int:
     return cdiv(weights.shape[2], PIECE) * PIECE
 
 
-def _dequantized(weight: Matrix, dtype: torch.dtype) -> Tensor:
-    return weight.dequantize(dtype) if isinstance(weight, QuantizedWeight) else weight
-
-
 def project_row_ref(
     x: Tensor,
     shared_x: Tensor,
@@ -86,13 +82,13 @@ def project_row_ref(
     assert routes.by_row is not None
     width = _slice_width(weights)
     slices = zip(
-        shared_x.split(width, 1), _dequantized(shared, x.dtype).split(width, 1), strict=True
+        shared_x.split(width, 1), dequantized(shared, x.dtype).split(width, 1), strict=True
     )
     products = torch.cat([row @ lines.T for row, lines in slices])
     shared_out.copy_(activate_ref(products, gated=False) if up else products)
     for rank, expert in enumerate((routes.by_row[0] - first).tolist() if int(real_rows) else ()):
         if 0 <= expert < weights.shape[0]:
-            product = x[0 if up else rank] @ _dequantized(weights[expert], x.dtype).T
+            product = x[0 if up else rank] @ dequantized(weights[expert], x.dtype).T
             out[rank] = (
                 activate_ref(product, gated=False) if up else product * routes.shares[expert, 0]
             )

@@ -140,6 +140,11 @@ class QuantizedWeight:
 Matrix = Tensor | QuantizedWeight
 
 
+def dequantized(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """A quantized matrix's values in `dtype`, or a plain one as it is."""
+    return matrix.dequantize(dtype) if isinstance(matrix, QuantizedWeight) else matrix
+
+
 def split_words(words: Tensor) -> Tensor:
     """int32 [..., n] to its codes [..., 8n]."""
     shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
@@ -172,12 +177,7 @@ def join(parts: Sequence[Matrix], dtype: torch.dtype) -> Matrix:
                 len(packed),
                 f"{sum(part.numel() for part in packed):,}",
             )
-        return concatenate(
-            [
-                part.dequantize(dtype) if isinstance(part, QuantizedWeight) else part
-                for part in parts
-            ]
-        )
+        return concatenate([dequantized(part, dtype) for part in parts])
     if any(part.zeros is not None for part in packed):
         packed = [_with_zeros(part) for part in packed]
     joined = (
