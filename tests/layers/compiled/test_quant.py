@@ -9,8 +9,9 @@ import torch
 from plait.layers.kernels.moe.quant_experts import project, run_packed_experts
 from plait.layers.kernels.moe.route import Routes
 from plait.layers.kernels.quant import fp8_matmul
+from plait.layers.kernels.quant.dense import unpack
 from plait.layers.kernels.quant.format import Format
-from plait.layers.kernels.quant.matmul import packed_matmul, unpack
+from plait.layers.kernels.quant.matmul import packed_matmul
 from plait.layers.kernels.tuning.tuner import Tuner
 from plait.layers.mixers.moe import MoE
 from plait.layers.runtime import Runtime

@@ -3,8 +3,9 @@ import torch
 
 from plait.layers.kernels.moe.quant_experts import run_packed_experts
 from plait.layers.kernels.quant import matmul as linear
+from plait.layers.kernels.quant.dense import QuantTiles, multiply, unpack
 from plait.layers.kernels.quant.fp8_matmul import round_rows, round_rows_ref
-from plait.layers.kernels.quant.matmul import QuantTiles, multiply, packed_matmul, unpack
+from plait.layers.kernels.quant.matmul import packed_matmul
 from plait.layers.kernels.tuning.tuner import Tuner
 from tests.support.experts import Gate, Pick, by_row, exact_experts, normal
 from tests.support.packed import KINDS, random_packed
