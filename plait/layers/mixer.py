@@ -98,4 +98,4 @@ class Mixer(ABC):
 
     @abstractmethod
     def cost(self) -> Cost:
-        """The least work that it can do, for the floor that benchmarks report."""
+        """The least work that it can do: for the benchmarks' floor, and to plan graphs."""

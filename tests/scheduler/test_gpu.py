@@ -187,6 +187,25 @@ def test_a_prefill_under_a_graph_at_real_widths(tmp_path):
     assert mean_errors(folder, [reply])[0] < MEAN_ERROR
 
 
+@pytest.mark.parametrize("name", ["nemotron-3-tiny", "dense"])
+def test_long_prefills_under_graphs_beside_decodes(recorded, name):
+    folder, replies = recorded(name), []
+    driver = Driver(folder, **GPU, max_num_batched_tokens=2048, max_token_gap="off")
+    cases = json.loads((folder / "expected.json").read_text())
+    text = [token for case in cases for token in case["prompt"] + case["greedy"]] * 20
+    runner = driver.engine.worker.runner
+    with mock.patch.object(runner, "forward", wraps=runner.forward) as forward:
+        for start, length in enumerate((1100, 1400, 1700, 2000)):
+            replies.append(driver.submit(text[start : start + length], 12, prompt_logprobs=0))
+            driver.step()
+        driver.drain()
+
+    replayed = {call.args[0].rows for call in forward.call_args_list if not call.kwargs["eager"]}
+    assert replayed >= {1280, 1536, 1792, 2048}
+    assert max(mean_errors(folder, replies)) < MEAN_ERROR
+    assert driver.stats.late_compilations == 0
+
+
 def test_narrowed_rows_and_the_wide_tile_at_real_widths(tmp_path):
     """One step of 480 rows, for which the tuner may pick the wide tile in Nano-4B's MLP.
 

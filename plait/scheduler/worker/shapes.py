@@ -9,14 +9,20 @@ from plait.constants import DRAFT_COUNTS, MOST_DRAFTING_ROWS
 from plait.integers import power_of_2
 from plait.layers.distributed.ranks import Group
 from plait.layers.runtime import Runtime
+from plait.model.model import Model
 from plait.scheduler.policy.plan import Plan, SequenceSlice
 
 DECODE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, *range(160, 513, 32))
 
-# Larger steps keep the GPU busy for longer than Python takes to launch them, so they need no graph.
+# A step needs a graph if Python takes longer to launch it than the GPU takes to run it.
 ROW_BUCKETS = (32, 64, 128, 192, 256, 384, 512, 640, 768, 1024)
 MIXED_DECODES = (0, 16, 64)
 MIXED_EXTENDS = 4
+
+# With little work for each row, as in a small model or one with experts, so do longer steps.
+LONG_ROW_BUCKETS = (1280, 1536, 1792, 2048)
+LAUNCH_FLOPS = 2.5e11  # what an H100 multiplies while Python launches one block
+DEEP = 4096  # from this position on, a long chunk gains more from cuDNN than from a graph
 
 # An engine that chooses its drafts tries long runs only in small batches, where rows are cheap.
 LONG_DRAFTS_DECODES = 16
@@ -89,8 +95,30 @@ def kernel_width(runtime: Runtime, width: int) -> int:
     return next((each for each in narrower if each >= width), runtime.decode_width)
 
 
-def graph_shapes(runtime: Runtime, max_num_seqs: int, max_rows: int) -> list[BatchShape]:
-    """The shapes that get a CUDA graph, in the order in which a step tries them."""
+def most_graph_rows(model: Model) -> int:
+    """The rows of the longest step that is worth a graph. All ranks call this together."""
+    ranks = model.runtime.ranks
+    if ranks.dp.size > 1:  # each replica would have to know how deep the others' chunks are
+        return ROW_BUCKETS[-1]
+
+    block_flops = sum(block.mixer.cost().flops for block in model.blocks) / len(model.blocks)
+    worthwhile = [rows for rows in LONG_ROW_BUCKETS if rows * block_flops < LAUNCH_FLOPS]
+    (rows,) = ranks.lockstep.least(max(worthwhile, default=ROW_BUCKETS[-1]))
+    return rows
+
+
+def is_long_and_deep(shape: BatchShape, extends: Sequence[SequenceSlice]) -> bool:
+    """Whether a step is better off without a graph, whose attention suits a prompt's start."""
+    return shape.rows > ROW_BUCKETS[-1] and any(each.num_computed >= DEEP for each in extends)
+
+
+def graph_shapes(
+    runtime: Runtime, max_num_seqs: int, max_rows: int, graph_rows: int = ROW_BUCKETS[-1]
+) -> list[BatchShape]:
+    """The shapes that get a CUDA graph, in the order in which a step tries them.
+
+    `max_rows` is the longest step, and `graph_rows` the longest that is worth a graph.
+    """
     shapes = [
         BatchShape(decodes * (1 + drafts), decodes, extends=0, width=1 + drafts)
         for decodes in sorted({min(bucket, max_num_seqs) for bucket in DECODE_BUCKETS})
@@ -102,8 +130,8 @@ def graph_shapes(runtime: Runtime, max_num_seqs: int, max_rows: int) -> list[Bat
         decodes: 1 + draft_counts(runtime, decodes, max_num_seqs)[-1] if decodes else 1
         for decodes in sorted({min(bucket, max_num_seqs) for bucket in MIXED_DECODES})
     }
-    most_rows = max(power_of_2(max_rows), ROW_BUCKETS[0])
-    for rows in ROW_BUCKETS:
+    most_rows = min(max(power_of_2(max_rows), ROW_BUCKETS[0]), graph_rows)
+    for rows in (*ROW_BUCKETS, *LONG_ROW_BUCKETS):
         if rows <= most_rows:
             shapes += [BatchShape(rows, n, MIXED_EXTENDS, width) for n, width in widths.items()]
     return shapes

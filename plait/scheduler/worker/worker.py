@@ -34,7 +34,14 @@ from plait.scheduler.worker.costs.memory_budget import (
 from plait.scheduler.worker.drafter import make_drafter
 from plait.scheduler.worker.encoded_pictures import EncodedPictures
 from plait.scheduler.worker.encoder_warmup import warm_up_encoder
-from plait.scheduler.worker.shapes import BatchShape, DPStepInfo, first_that_holds, graph_shapes
+from plait.scheduler.worker.shapes import (
+    BatchShape,
+    DPStepInfo,
+    first_that_holds,
+    graph_shapes,
+    is_long_and_deep,
+    most_graph_rows,
+)
 from plait.scheduler.worker.shared_gpu import shares_gpu
 from plait.scheduler.worker.transfer import upload
 from plait.scheduler.worker.warmup import WarmUp
@@ -104,6 +111,7 @@ class Worker:
 
         max_num_seqs = options.max_num_seqs or DEFAULT_MAX_NUM_SEQS[self.device.type]
         self._max_rows = options.max_num_batched_tokens or DEFAULT_ROWS[self.device.type]
+        self._graph_rows = most_graph_rows(self.model) if self._uses_graphs else 0
         self.builder = BatchBuilder(self.model.runtime, max_num_seqs, self._max_rows)
         self.requests = self.builder.requests
         self.token_ids, self.seq_lens = self.requests.token_ids, self.requests.seq_lens
@@ -173,7 +181,7 @@ class Worker:
     def _graph_shapes(self, max_num_seqs: int) -> list[BatchShape]:
         if not self._uses_graphs:
             return []
-        return graph_shapes(self.model.runtime, max_num_seqs, self._max_rows)
+        return graph_shapes(self.model.runtime, max_num_seqs, self._max_rows, self._graph_rows)
 
     # Steps
 
@@ -196,7 +204,8 @@ class Worker:
         own = BatchShape.of(decodes, extends)
         steps = [replica.shape for replica in dp_info] or [own]
         padded = None
-        if input_embeds is None and not read and not any(replica.eager for replica in dp_info):
+        plain = input_embeds is None and not read and not any(replica.eager for replica in dp_info)
+        if plain and not is_long_and_deep(own, extends):
             padded = first_that_holds(self.shapes, [own, *steps])
         dp_rows = [replica.shape.rows for replica in dp_info]
         batch = self.builder.build(decodes, extends, padded, dp_rows, input_embeds)

@@ -18,7 +18,7 @@ from plait.model.trailing import TrailingBlocks
 from plait.options import EngineOptions
 from plait.scheduler.policy.plan import SequenceSlice
 from plait.scheduler.worker.batch_builder import BatchBuilder
-from plait.scheduler.worker.shapes import graph_shapes
+from plait.scheduler.worker.shapes import graph_shapes, most_graph_rows
 from plait.scheduler.worker.warmup import WarmUp
 from plait.scheduler.worker.worker import Worker
 from tests.support.checkpoints import write_checkpoint
@@ -84,7 +84,7 @@ def test_serving_launches_no_variant_that_warm_up_has_not_checked(
         checked = set(seen)
         for step in warm.steps():
             warm.forward(*step)
-        shapes = graph_shapes(runtime, max_num_seqs, rows)
+        shapes = graph_shapes(runtime, max_num_seqs, rows, most_graph_rows(warm.model))
         model, memory = warm.model, warm.arena.memory
         trailing = TrailingBlocks(model)
         for shape in shapes:  # as they are captured
@@ -130,7 +130,7 @@ def test_serving_launches_no_variant_that_warm_up_has_not_checked(
 def test_drafting_launches_no_variant_that_warm_up_has_not_checked(
     sm90, tmp_path, kind, max_num_seqs
 ):
-    warm, seen = warm_up(tmp_path, kind, max_num_seqs, 1024), set()
+    warm, seen = warm_up(tmp_path, kind, max_num_seqs, 2048), set()
     model, memory = warm.model, warm.arena.memory
 
     def note(self, key, *args):
@@ -146,7 +146,7 @@ def test_drafting_launches_no_variant_that_warm_up_has_not_checked(
         for step in warm.steps():
             warm.forward(*step)
         warmed = set(seen)
-        for shape in graph_shapes(model.runtime, max_num_seqs, 1024):
+        for shape in graph_shapes(model.runtime, max_num_seqs, 2048, most_graph_rows(model)):
             batch = warm.builder.build([], [], shape)
             if shape.width > 1:
                 warm.drafter.propose(batch, memory, 1, [0])

@@ -1,0 +1,53 @@
+"""Which steps get a CUDA graph."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from plait.layers.distributed.ranks import Ranks
+from plait.layers.mixer import Cost
+from plait.scheduler.worker import shapes
+from plait.scheduler.worker.shapes import graph_shapes, most_graph_rows
+from tests.support.checkpoints import write_checkpoint
+from tests.support.driver import Driver, random_tokens
+
+
+def model_of(blocks, flops, ranks=None):
+    block = SimpleNamespace(mixer=SimpleNamespace(cost=lambda: Cost(flops=flops // blocks)))
+    return SimpleNamespace(blocks=[block] * blocks, runtime=SimpleNamespace(ranks=ranks or Ranks()))
+
+
+@pytest.mark.parametrize(
+    ("blocks", "flops", "rows"),
+    [(64, 14 * 10**9, 1024), (42, 6_500_000_000, 1536), (52, 5_800_000_000, 2048), (3, 0, 2048)],
+    ids=["dense 9B", "dense 4B", "30B with experts", "no GEMM"],
+)
+def test_less_work_for_each_block_gets_longer_graphs(blocks, flops, rows):
+    assert most_graph_rows(model_of(blocks, flops)) == rows
+
+
+def test_all_ranks_take_the_least_and_replicas_that_step_together_no_long_graph():
+    ranks = mock.Mock(dp=SimpleNamespace(size=1))
+    ranks.lockstep.least = lambda rows: [min(rows, 1280)]
+    assert most_graph_rows(model_of(3, 0, ranks)) == 1280
+    ranks.dp.size = 2
+    assert most_graph_rows(model_of(3, 0, ranks)) == 1024
+
+
+def test_a_long_chunk_is_padded_only_near_the_start_of_its_prompt(tmp_path):
+    folder = write_checkpoint(tmp_path, "moe", max_position_embeddings=4096)
+    driver = Driver(
+        folder, max_num_batched_tokens=1100, max_num_seqs=2, enable_prefix_caching=False
+    )
+    worker = driver.engine.worker
+    worker.shapes = graph_shapes(worker.model.runtime, 2, 1100, most_graph_rows(worker.model))
+
+    with (
+        mock.patch.object(shapes, "DEEP", 1000),
+        mock.patch.object(worker.runner, "forward", wraps=worker.runner.forward) as forward,
+    ):
+        reply = driver.run(random_tokens(2300, 0), 1)
+    steps = [(call.args[0].rows, call.kwargs["eager"]) for call in forward.call_args_list]
+    assert steps == [(1280, False), (1100, True), (128, False)]
+    driver.check(reply)
