@@ -35,6 +35,17 @@ def test_all_ranks_take_the_least_and_replicas_that_step_together_no_long_graph(
     assert most_graph_rows(model_of(3, 0, ranks)) == 1024
 
 
+@pytest.mark.parametrize("rows", [1024, 1536])
+def test_a_worker_has_graphs_up_to_the_longest_step_that_is_worth_one(tmp_path, rows):
+    worker = Driver(write_checkpoint(tmp_path, "dense"), max_num_batched_tokens=4096).engine.worker
+    with (
+        mock.patch.multiple(worker, _uses_graphs=True, _graph_rows=rows),
+        mock.patch.object(worker.runner, "capture") as capture,
+    ):
+        worker.capture_graphs()
+    assert max(call.args[0].rows for call in capture.call_args_list) == rows
+
+
 def test_a_long_chunk_is_padded_only_near_the_start_of_its_prompt(tmp_path):
     folder = write_checkpoint(tmp_path, "moe", max_position_embeddings=4096)
     driver = Driver(
