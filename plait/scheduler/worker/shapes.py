@@ -8,6 +8,7 @@ from typing import NamedTuple
 from plait.constants import DRAFT_COUNTS, MOST_DRAFTING_ROWS
 from plait.integers import power_of_2
 from plait.layers.distributed.ranks import Group
+from plait.layers.kernels.attention.prefill_router import BLOCKS
 from plait.layers.runtime import Runtime
 from plait.model.model import Model
 from plait.scheduler.policy.plan import Plan, SequenceSlice
@@ -22,7 +23,7 @@ MIXED_EXTENDS = 4
 # With little work for each row, as in a small model or one with experts, so do longer steps.
 LONG_ROW_BUCKETS = (1280, 1536, 1792, 2048)
 LAUNCH_FLOPS = 2.5e11  # what an H100 multiplies while Python launches one block
-DEEP = 4096  # from this position on, a long chunk may use cuDNN, which a graph cannot
+DEEP = min(BLOCKS.keys)  # from this position on, a long chunk may use cuDNN, which a graph cannot
 
 # An engine that chooses its drafts tries long runs only in small batches, where rows are cheap.
 LONG_DRAFTS_DECODES = 16
