@@ -50,7 +50,7 @@ CANDIDATES = (
     DecodeConfig(64, 32, 4, 168),
 )
 # For an engine that drafts, whose tails are longer.
-RUN_TAIL_CANDIDATES = (TailConfig(4, True), TailConfig(8, True), TailConfig(4))
+RUN_TAIL_CANDIDATES = (TailConfig(2, True), TailConfig(4, True), TailConfig(4), TailConfig(1, True))
 RUN_CANDIDATES = (
     DecodeConfig(64, 64, 4, 128, True),
     DecodeConfig(64, 128, 4, 168, True),
@@ -345,8 +345,8 @@ def ssm_decode(
     bucket = power_of_2(len(table))
 
     def tail(config: TailConfig) -> None:
-        block_h = min(power_of_2(members), 16)
-        run = {"BLOCK_W": power_of_2(width)} if config.whole_run else {}
+        block_h = min(power_of_2(members), 8 if config.whole_run else 16)
+        run = {"BLOCK_W": max(power_of_2(width), 8)} if config.whole_run else {}
         launch(
             tail_of_run if run else _tail,
             (space.groups * cdiv(members, block_h), 1 if run else width, len(table)),

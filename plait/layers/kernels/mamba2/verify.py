@@ -57,54 +57,65 @@ def tail_of_run(
     first_head = group * (H // G) + block * BLOCK_H
     end_head = tl.minimum(first_head + BLOCK_H, (group + 1) * (H // G))
 
-    # A tile of scalars has a line for each head and new token i, and a column for each entry j of
-    # the run. Spare heads repeat the last.
-    line = tl.arange(0, BLOCK_H * BLOCK_W)[:, None]
-    head, i = tl.minimum(first_head + line // BLOCK_W, end_head - 1), line % BLOCK_W
+    # A tile of scalars has a line for each head, and a column for each entry j of the run. Spare
+    # lines repeat the last.
+    head = tl.minimum(first_head + tl.arange(0, BLOCK_H), end_head - 1)[:, None]
     j, first = tl.arange(0, LENGTH)[None, :], cached - folded
     rate, skip, bias = tl.load(A + head) * LOG2_E, tl.load(D + head), tl.load(dt_bias + head)
     tail_delta += slot * delta_stride + (((folded + j) & (LENGTH - 1)) * H + head)
     delta = tl.load(tail_delta, mask=j < first, other=0)
-
-    entry, n = tl.arange(0, LENGTH)[:, None], tl.arange(0, BLOCK_N)[None, :]
-    tail_b += slot * tail_stride + (((folded + entry) & (LENGTH - 1)) * (G * N) + group * N + n)
-    b = tl.load(tail_b, mask=(entry < first) & (n < N), other=0)
     chain(PDL)
     if tokens == 0:
         return
 
     xbc, dt = xbc + row * row_width, dt + row * dt_stride
-    fresh = (entry >= first) & (entry < first + tokens) & (n < N)
-    b += tl.load(xbc + ((entry - first) * row_width + H * P + group * N + n), mask=fresh, other=0)
-    real = i < tokens
-    c = tl.load(xbc + (i * row_width + H * P + (G + group) * N + n), mask=real & (n < N), other=0)
-    new = (j >= first) & (j <= first + i) & real
+    new = (j >= first) & (j < first + tokens)
     raw = tl.load(dt + ((j - first) * dt_stride + head), mask=new, other=0).to(tl.float32)
-    token, channel = tl.arange(0, BLOCK_W)[:, None], first_head * P + tl.arange(0, BLOCK_X)[None, :]
-    given = (token < tokens) & (channel < end_head * P)
-    x = tl.load(xbc + (token * row_width + channel), mask=given)
 
-    own = (j == first + i) & real
-    delta = tl.where(new, step_size(raw + bias, low, high), delta)
-    tail_x += slot * tail_stride + (((cached + token) & (LENGTH - 1)) * (H * P) + channel)
-    tl.store(tail_x, x, mask=given)
-    tl.store(tail_delta, delta, mask=own)
-    tl.store(tail_b, b, mask=fresh & (block == 0))
-    once = real & (line < BLOCK_W) & (block == 0)
-    tl.store(cs + ((s * WIDTH + i) * G + group) * N + n, c, mask=once & (n < N))
+    entry, n = tl.arange(0, LENGTH)[:, None], tl.arange(0, BLOCK_N)[None, :]
+    tail_b += slot * tail_stride + (((folded + entry) & (LENGTH - 1)) * (G * N) + group * N)
+    b_at = tl.where(entry < first, tail_b, xbc + ((entry - first) * row_width + H * P + group * N))
+    b = tl.load(b_at + n, mask=(entry < first + tokens) & (n < N), other=0)
+    token = tl.arange(0, BLOCK_W)[:, None]
+    c_at = xbc + (token * row_width + H * P + (G + group) * N + n)
+    c = tl.load(c_at, mask=(token < tokens) & (n < N), other=0)
+
+    channel = first_head * P + tl.arange(0, BLOCK_X)
+    xs: tl.tuple = ()
+    for i in tl.static_range(WIDTH):
+        given = (i < tokens) & (channel < end_head * P)
+        xs += (tl.load(xbc + i * row_width + channel, mask=given),)
+
+    for i in tl.static_range(WIDTH):  # only now, since no load may pass a store
+        x_at = tail_x + slot * tail_stride + ((cached + i) & (LENGTH - 1)) * (H * P)
+        tl.store(x_at + channel, xs[i], mask=(i < tokens) & (channel < end_head * P))
+    if block == 0:
+        tl.store(tail_b + n, b, mask=(entry >= first) & (entry < first + tokens) & (n < N))
+        cs += (s * WIDTH * G + group) * N
+        tl.store(cs + (token * (G * N) + n), c, mask=(token < tokens) & (n < N))
+    delta = pin(tl.where(new, step_size(raw + bias, low, high), delta))
+    tl.store(tail_delta, delta, mask=new)
 
     # The first `count` entries are folded now, and y gets their term from the checkpoint.
     count = (cached + 1) // FOLD * FOLD - folded
-    at = (s * (WIDTH + 1) + i) * H + head
-    shares, decay = state_weights(tl.where(j < count, 0, delta), rate)
-    # A later draft's B may not be finite.
-    shares = tl.where(j <= first + i, shares * dot(c, tl.trans(b), None), 0)
-    tl.store(weights + at * LENGTH + j, shares + tl.where(own, skip, 0), mask=real)
-    tl.store(decays + at, decay, mask=real)
+    weights += s * (WIDTH + 1) * H * LENGTH + (head * LENGTH + j)
+    decays += s * (WIDTH + 1) * H + head
     if count > 0:
         shares, decay = state_weights(tl.where(j < count, delta, 0), rate)
-        tl.store(weights + (at + WIDTH * H) * LENGTH + j, shares, mask=i == 0)
-        tl.store(decays + at + WIDTH * H, decay, mask=i == 0)
+        tl.store(weights + WIDTH * H * LENGTH, shares)
+        tl.store(decays + WIDTH * H, decay)
+
+    # The tokens share one running sum of Δ, and each takes it as far as its own entry.
+    delta = tl.where(j < count, 0, delta)
+    sums, products = tl.cumsum(delta, 1), dot(b, tl.trans(c), None)
+    for i in tl.static_range(WIDTH):
+        seen = j <= first + i  # a later draft's Δ or B may not be finite
+        total = tl.max(tl.where(seen, sums, 0), 1, keep_dims=True)
+        product = tl.sum(tl.where(tl.arange(0, BLOCK_W)[None, :] == i, products, 0), 1)
+        shares = tl.where(seen, tl.exp2((total - sums) * rate) * delta * product[None, :], 0)
+        shares += tl.where(j == first + i, skip, 0)
+        tl.store(weights + i * H * LENGTH, shares, mask=i < tokens)
+        tl.store(decays + i * H, tl.exp2(total * rate), mask=i < tokens)
 
 
 @triton.jit
