@@ -50,11 +50,10 @@ CANDIDATES = (
     DecodeConfig(64, 32, 4, 168),
 )
 # For an engine that drafts, whose tails are longer.
-RUN_TAIL_CANDIDATES = (TailConfig(2, True), TailConfig(4, True), TailConfig(4), TailConfig(1, True))
+RUN_TAIL_CANDIDATES = (TailConfig(4, True), TailConfig(2, True), TailConfig(4))
 RUN_CANDIDATES = (
     DecodeConfig(64, 64, 4, 128, True),
     DecodeConfig(64, 128, 4, 168, True),
-    DecodeConfig(64, 32, 4, 128),
     DecodeConfig(64, 32, 4, 168),
 )
 
@@ -194,7 +193,7 @@ def _checkpoint(
 ) -> None:
     """Folds, and sums y. A group's heads share C, so its channels are one flat run of rows.
 
-    With BLOCK_W above 0, all new tokens are summed at once, and a block must lie within one head.
+    With BLOCK_W above 0, all new tokens are summed at once, and a block is no larger than a head.
     """
     size: tl.constexpr = H // G * P
     blocks: tl.constexpr = (size + BLOCK - 1) // BLOCK
@@ -274,22 +273,13 @@ def _checkpoint(
                     tl.store(cells + k * PIECE, state[k], mask=mask, eviction_policy="evict_first")
 
             if BLOCK_W > 0:
-                own = (group * size + tl.program_id(0) % blocks * BLOCK) // P
+                start = group * size + tl.program_id(0) % blocks * BLOCK
                 run = outputs_of_run(
-                    state,
-                    x,
-                    cs,
-                    weights + own * LENGTH,
-                    decays + own,
-                    first,
-                    tokens,
-                    H,
-                    N,
-                    G,
-                    BLOCK_W,
+                    state, x, cs, weights, decays, start, first, tokens, H, P, N, G, BLOCK_W
                 )
                 token = tl.arange(0, BLOCK_W)[None, :]
-                tl.store(out + (row + token) * (H * P) + channel[:, None], run, mask=token < tokens)
+                y_at = out + (row + token) * (H * P) + channel[:, None]
+                tl.store(y_at, run, mask=inside[:, None] & (token < tokens))
             else:
                 y: tl.tuple = ()
                 for i in tl.static_range(WIDTH):
@@ -398,7 +388,7 @@ def ssm_decode(
         )
 
     tail_candidates = RUN_TAIL_CANDIDATES if length > FOLD else TAIL_CANDIDATES
-    whole_heads = space.head_size % RUN_CANDIDATES[0].channels == 0
-    candidates = RUN_CANDIDATES if width > 1 and whole_heads else CANDIDATES
+    wide_heads = space.head_size >= RUN_CANDIDATES[0].channels
+    candidates = RUN_CANDIDATES if width > 1 and wide_heads else CANDIDATES
     tuner.run("ssm_tail", shape, bucket, tail_candidates, tail)
     tuner.run("ssm_checkpoint", shape, bucket, candidates, checkpoint)

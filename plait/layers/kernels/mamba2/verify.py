@@ -125,35 +125,48 @@ def outputs_of_run(
     cs: tl.tensor,
     weights: tl.tensor,
     decays: tl.tensor,
+    start: tl.tensor,
     first: tl.tensor,
     tokens: tl.tensor,
     H: tl.constexpr,
+    P: tl.constexpr,
     N: tl.constexpr,
     G: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> tl.tensor:
-    """y [channels, BLOCK_W] of all the new tokens, for some channels of one head.
+    """y [channels, BLOCK_W] of all the new tokens, for the channels from `start` on.
 
-    `state` has the checkpoint's columns in pieces, and x [channels, entries] the run. The pointers
-    are at the first token's values for this head. A 16-bit model's products are TF32, which rounds
-    less than its x, B and C have been already.
+    They are no more than a head has, so they lie in one head or in two. `state` has the
+    checkpoint's columns in pieces, and x [channels, entries] the run. The pointers are at the first
+    token's values. A 16-bit model's products are TF32, which rounds less than its x, B and C have
+    been already.
     """
     precision: tl.constexpr = "ieee" if x.dtype == tl.float32 else "tf32"
     piece: tl.constexpr = state[0].shape[1]
+    channels: tl.constexpr = x.shape[0]
     length: tl.constexpr = x.shape[1]
+    heads: tl.constexpr = 1 if tl.constexpr(P) % channels == 0 else 2
     i, j = tl.arange(0, BLOCK_W)[None, :], tl.arange(0, length)
     real = i < tokens
-    shares = tl.load(weights + i * (H * length) + j[:, None], mask=real, other=0)
-    decay = tl.load(decays + i * H, mask=real, other=0)
-    y = tl.zeros([x.shape[0], BLOCK_W], tl.float32)
+    scalars: tl.tuple = ()
+    for h in tl.static_range(heads):
+        at = i * H + tl.minimum(start // P + h, H - 1)
+        shares = tl.load(weights + at * length + j[:, None], mask=real, other=0)
+        scalars += ((shares, tl.load(decays + at, mask=real, other=0)),)
+
+    carried = tl.zeros([channels, BLOCK_W], tl.float32)
     for k in tl.static_range(len(state)):
         n = k * piece + tl.arange(0, piece)[:, None]
         c = tl.load(cs + i * (G * N) + n, mask=real & (n < N), other=0)
-        y = tl.dot(pin(state[k].to(tl.float32)), c, y, input_precision=precision)
+        carried = tl.dot(pin(state[k].to(tl.float32)), c, carried, input_precision=precision)
 
     # A product would spread a later draft's NaN to the tokens before it.
     x = pin(x.to(tl.float32))
     finite = tl.abs(x) < float("inf")
     spoiled = tl.min(tl.where(finite, length, j[None, :]), 1, keep_dims=True)
-    y = tl.dot(tl.where(finite, x, 0), shares, y * decay, input_precision=precision)
+    x = tl.where(finite, x, 0)
+    y = tl.dot(x, scalars[0][0], carried * scalars[0][1], input_precision=precision)
+    if heads == 2:
+        other = tl.dot(x, scalars[1][0], carried * scalars[1][1], input_precision=precision)
+        y = tl.where(start % P + tl.arange(0, channels)[:, None] < P, y, other)
     return tl.where(first + i >= spoiled, float("nan"), y)

@@ -110,6 +110,10 @@ def test_scan_and_decode_match_the_recurrence(device, width, ref):
     )
 
 
+def test_a_whole_run_in_blocks_that_straddle_heads_and_overhang_their_group(device):
+    check(random_space(4, 80, 16, 2, device), torch.float32, 3, 1e-4, [{}])
+
+
 @pytest.mark.parametrize("candidate", [0, 2], ids=["whole run", "token by token"])
 def test_a_later_draft_that_is_not_finite_spoils_only_itself(device, candidate):
     space = random_space(3, 64, 24, 1, device)
@@ -166,7 +170,14 @@ def test_heads_split_among_programs_with_a_limited_step(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "head_size", "state_size", "width"),
-    [(128, 64, 128, 1), (96, 80, 128, 1), (128, 80, 128, 5), (64, 64, 96, 1), (32, 64, 256, 1)],
+    [
+        (128, 64, 128, 1),
+        (96, 80, 128, 1),
+        (128, 80, 128, 5),
+        (64, 64, 128, 8),
+        (64, 64, 96, 1),
+        (32, 64, 256, 1),
+    ],
 )
 def test_every_candidate_at_real_shapes_repeatedly(device, heads, head_size, state_size, width):
     count = max(
