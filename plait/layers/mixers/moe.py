@@ -22,11 +22,12 @@ from plait.layers.forward_batch import ForwardBatch
 from plait.layers.kernels.launch import uses_triton
 from plait.layers.kernels.moe.quant_experts import run_packed_experts
 from plait.layers.kernels.moe.record import record_routes
-from plait.layers.kernels.moe.route import Router, route, split_weight
+from plait.layers.kernels.moe.route import Router, Routes, route, split_weight
 from plait.layers.kernels.moe.row_experts import run_row_experts, suits_one_row
 from plait.layers.kernels.norm.sum_parts import sum_parts
 from plait.layers.kernels.quant.format import Matrix, QuantizedWeight, concatenate, join
 from plait.layers.kernels.quant.fp8_matmul import suits_fp8
+from plait.layers.kernels.side_stream import beside
 from plait.layers.linear import Linear
 from plait.layers.loader import Dummy, Loader
 from plait.layers.mixer import Buffer, Cost, Memory, Mixer, PartialSum, ScatterMode
@@ -68,6 +69,7 @@ class MoE(Mixer):
         runtime = loader.runtime
         self.tuner, ffn_tp = runtime.tuner, runtime.ranks.ffn_tp
         held = ffn_tp.share(experts, "experts")
+        self._holds_all = len(held) == experts  # nothing is written for another rank's expert
 
         weight, offsets = _load_router(loader, name, experts, hidden, softmax, shared_gate)
         self._router_cost = Cost(weight_bytes=weight.nbytes, flops=2 * weight.numel())
@@ -130,38 +132,45 @@ class MoE(Mixer):
         return {ROUTES: routes} if self.router.reports else {}
 
     def forward(self, x: Tensor, batch: ForwardBatch, memory: Memory) -> PartialSum:
-        row_weights = self._row_weights(x)
-        router = self.router if row_weights is None else self.router._replace(reports=True)
+        if (row_weights := self._row_weights(x)) is not None:
+            routes = self._route(x, self.router._replace(reports=True), batch, memory)
+            first = self.router.first
+            return PartialSum(
+                run_row_experts(x, *row_weights, routes, batch.dp_rows, first, self.tuner)
+            )
+
+        shared = self.shared
+        count = self.router.top_k + self.router.shared if self.latent is None else 1
+        blank = x.new_empty if self._holds_all or self.latent is not None else x.new_zeros
+        parts = blank((shared is not None) + count, *x.shape)
+        if shared is None:
+            self._run_routed(x, batch, memory, parts)
+        else:
+            with beside(lambda: shared.down(shared.inner(x), out=parts[0]), x):
+                self._run_routed(x, batch, memory, parts[1:])
+        return PartialSum(parts)
+
+    def _route(self, x: Tensor, router: Router, batch: ForwardBatch, memory: Memory) -> Routes:
         routes = route(x, router, batch.dp_rows, self.counts, self.tuner)
         if routes.by_row is not None and ROUTES in memory:  # a draft head's has no memory
             record_routes(routes.by_row, memory[ROUTES], batch, self._replica * batch.rows)
-        if row_weights is not None:
-            parts = run_row_experts(
-                x, *row_weights, routes, batch.dp_rows, router.first, self.tuner
-            )
-            return PartialSum(parts)
+        return routes
 
-        # Nothing is written for another rank's expert.
-        blank = x.new_empty if routes.ranks == 1 else x.new_zeros
-        first = 0 if self.shared is None else 1  # of the parts that the experts fill
-
+    def _run_routed(self, x: Tensor, batch: ForwardBatch, memory: Memory, parts: Tensor) -> None:
+        """Fills the parts of the experts that the router lists."""
+        routes = self._route(x, self.router, batch, memory)
         if self.latent is None:
-            parts = blank(first + routes.top_k, *x.shape)
             if self.shared_stacks is not None:
                 routes, shared_routes = routes.split_off_shared()
                 run_packed_experts(x, *self.shared_stacks, shared_routes, parts, self.tuner)
-            run_packed_experts(x, self.up, self.down, routes, parts[first:], self.tuner)
-        else:
-            narrow, widen = self.latent
-            inner = narrow(x)
-            routed = blank(routes.top_k, *inner.shape)
-            run_packed_experts(inner, self.up, self.down, routes, routed, self.tuner)
-            parts = x.new_empty(first + 1, *x.shape)
-            widen(sum_parts(routed), out=parts[first])
+            run_packed_experts(x, self.up, self.down, routes, parts, self.tuner)
+            return
 
-        if self.shared is not None:
-            self.shared.down(self.shared.inner(x), out=parts[0])
-        return PartialSum(parts)
+        narrow, widen = self.latent
+        inner = narrow(x)
+        routed = (x.new_empty if self._holds_all else x.new_zeros)(routes.top_k, *inner.shape)
+        run_packed_experts(inner, self.up, self.down, routes, routed, self.tuner)
+        widen(sum_parts(routed), out=parts[0])
 
     def _row_weights(self, x: Tensor) -> tuple[UpAndDown, UpAndDown] | None:
         """The routed and the shared expert's weights, if `run_row_experts` can take this step."""

@@ -31,7 +31,7 @@ def run(shape, rows, tuner, dtype=torch.bfloat16):
 
 
 def test_one_set_of_kernels_serves_a_bucket(sm90):
-    for rows in (1, 2, 3, 4):
+    for rows in (2, 3, 4):  # one row has a router of its own
         run(NANO, rows, Tuner())
     assert len({kernel.hash for kernel in sm90}) == 4
     assert all("griddepcontrol.wait" in kernel.asm["ptx"] for kernel in sm90)

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from plait.integers import cdiv, power_of_2
 from plait.layers.kernels.device_functions import chain, dot
+from plait.layers.kernels.gemm.dense import Epilogue, Tiles, multiply
 from plait.layers.kernels.launch import launch, tl, triton, uses_triton
 from plait.layers.kernels.tuning.checked import checked
 from plait.layers.kernels.tuning.tuner import Tuner
@@ -71,7 +72,7 @@ class Routes(NamedTuple):
 class RouterTiles(NamedTuple):
     """A launch configuration of the kernel that makes the logits."""
 
-    rows: int
+    rows: int  # 1 is the GEMM of one row, whose slices are the weight's terms
     experts: int
     depth: int
     split: int  # the channels in a slice
@@ -80,6 +81,7 @@ class RouterTiles(NamedTuple):
     early: int = 0  # whether it loads its weights before it waits, if a slice is one tile deep
 
 
+ONE_ROW = (RouterTiles(rows=1, experts=4, depth=2048, split=0, warps=8, stages=1),)
 FEW_ROWS = (RouterTiles(rows=16, experts=16, depth=256, split=256, warps=2, stages=3),)
 FEWEST_ROWS = (FEW_ROWS[0]._replace(early=1),)  # 3.6 µs for 6.1 at 64 rows, on an H100
 # Sums in one order whatever the rows, as deterministic mode needs.
@@ -90,6 +92,8 @@ MANY_ROWS = (  # shorter slices fill the GPU: 14 µs for 21 at 1,024 rows, on an
     RouterTiles(rows=128, experts=128, depth=64, split=896, warps=8, stages=4),
     *ANY_ROWS,
 )
+
+_TAKEN = tl.constexpr(-0x7FFFFFFF)  # ranks below every expert that can still be chosen
 
 
 def split_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -252,9 +256,11 @@ def _choose_kernel(
     NORMALISE: tl.constexpr,
     SOFTMAX: tl.constexpr,
     SHARED: tl.constexpr,
+    ALONE: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A row that is ALONE in its step writes every count itself, and needs no atomic."""
     row = tl.program_id(0)
     expert = tl.arange(0, BLOCK)
     exists = expert < EXPERTS
@@ -263,6 +269,10 @@ def _choose_kernel(
     real = replica * (rows // REPLICAS) + tl.load(real_rows + replica)
     chain(PDL)
     if row >= real:
+        if ALONE:
+            tl.store(counts + expert, 0, expert < HELD)
+            if SHARED:
+                tl.store(counts + HELD, 0)
         return
 
     logits += row.to(tl.int64) * SPLITS * STRIDE
@@ -284,12 +294,14 @@ def _choose_kernel(
     key = score + offset
     # Even a row of NaN takes TOP_K experts, so the lists stay in bounds.
     key = tl.where(key > -1e30, key, -1e30)
-    key = tl.where(exists, key, float("-inf"))
+    # As integers in the same order, since a warp finds their maximum in one instruction.
+    bits = key.to(tl.int32, bitcast=True)
+    order = tl.where(exists, bits ^ (bits >> 31 & 0x7FFFFFFF), _TAKEN)
     rank = tl.full((BLOCK,), -1, tl.int32)
     for turn in range(TOP_K):
-        best = expert == tl.min(tl.where(key == tl.max(key), expert, BLOCK))
+        best = expert == tl.min(tl.where(order == tl.max(order), expert, BLOCK))
         rank = tl.where(best, turn, rank)
-        key = tl.where(best, float("-inf"), key)
+        order = tl.where(best, _TAKEN, order)
 
     chosen = rank >= 0
     if by_row is not None:
@@ -299,10 +311,51 @@ def _choose_kernel(
     if NORMALISE or SOFTMAX:
         score /= tl.sum(tl.where(chosen if NORMALISE else exists, score, 0.0)) + 1e-20
     expert -= FIRST
-    chosen &= (expert >= 0) & (expert < HELD)
-    place = expert.to(tl.int64) * rows + tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
+    held = (expert >= 0) & (expert < HELD)
+    chosen &= held
+    place = expert.to(tl.int64) * rows
+    if ALONE:
+        tl.store(counts + expert, chosen.to(tl.int32), held)
+    else:
+        place += tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
     tl.store(choices + place, rank * rows + row, chosen)
     tl.store(shares + place, score * scale, chosen)
+
+
+def _logits(x: Tensor, router: Router, counts: Tensor, tiles: RouterTiles) -> Tensor:
+    """float32 [rows, slices, logits and padding], whose slices sum to the logits."""
+    rows, (terms, outputs, hidden) = len(x), router.terms.shape
+    if tiles.rows == 1:
+        vector = Tiles(m=1, n=tiles.experts, k=tiles.depth, warps=tiles.warps)
+        lines = router.terms.flatten(0, 1)
+        product = multiply(vector, x, lines, None, Epilogue.NONE, torch.float32, None)
+        return product.view(1, terms, outputs)
+
+    stride = cdiv(outputs, 4) * 4  # keeps the rows of logits aligned
+    splits, depth = cdiv(hidden, tiles.split), tiles.depth * 2 // x.element_size()
+    logits = router.bias.new_empty(rows, splits, stride)
+    launch(
+        _logits_kernel,
+        (cdiv(rows, tiles.rows), cdiv(outputs, tiles.experts), splits),
+        x=x,
+        terms=router.terms,
+        logits=logits,
+        counts=counts,
+        rows=rows,
+        EXPERTS=outputs,
+        STRIDE=stride,
+        LISTS=len(counts),
+        HIDDEN=hidden,
+        TERMS=terms,
+        SPLIT=tiles.split,
+        BLOCK_M=tiles.rows,
+        BLOCK_N=tiles.experts,
+        BLOCK_K=depth,
+        EARLY=bool(tiles.early) and tiles.split == depth,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    return logits
 
 
 def _clear_choices(routes: Routes, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
@@ -339,35 +392,11 @@ def route(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor, tuner: T
     if not uses_triton(x):
         return route_ref(x, router, real_rows, counts)
     assert x.is_contiguous() and x.dtype == router.terms.dtype
-    rows, (terms, outputs, hidden) = len(x), router.terms.shape
-    experts, lists = router.bias.shape[0], counts.shape[0]
-    stride = cdiv(outputs, 4) * 4  # keeps the rows of logits aligned
+    rows, experts, lists = len(x), router.bias.shape[0], counts.shape[0]
     routes = _empty_routes(router, counts, rows)
 
     def attempt(tiles: RouterTiles) -> Routes:
-        splits, depth = cdiv(hidden, tiles.split), tiles.depth * 2 // x.element_size()
-        logits = router.bias.new_empty(rows, splits, stride)
-        launch(
-            _logits_kernel,
-            (cdiv(rows, tiles.rows), cdiv(outputs, tiles.experts), splits),
-            x=x,
-            terms=router.terms,
-            logits=logits,
-            counts=counts,
-            rows=rows,
-            EXPERTS=outputs,
-            STRIDE=stride,
-            LISTS=lists,
-            HIDDEN=hidden,
-            TERMS=terms,
-            SPLIT=tiles.split,
-            BLOCK_M=tiles.rows,
-            BLOCK_N=tiles.experts,
-            BLOCK_K=depth,
-            EARLY=bool(tiles.early) and tiles.split == depth,
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
-        )
+        logits = _logits(x, router, counts, tiles)
         launch(
             _choose_kernel,
             (rows,),
@@ -381,15 +410,16 @@ def route(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor, tuner: T
             rows=rows,
             scale=router.scale,
             EXPERTS=experts,
-            STRIDE=stride,
+            STRIDE=logits.shape[2],
             FIRST=router.first,
             HELD=lists - router.shared,
             REPLICAS=real_rows.shape[0],
-            SPLITS=splits,
+            SPLITS=logits.shape[1],
             TOP_K=router.top_k,
             NORMALISE=router.normalise,
             SOFTMAX=router.softmax,
             SHARED=router.shared,
+            ALONE=tiles.rows == 1,
             BLOCK=max(power_of_2(experts), 32),
             num_warps=1,
         )
@@ -399,6 +429,8 @@ def route(x: Tensor, router: Router, real_rows: Tensor, counts: Tensor, tuner: T
     candidates: tuple[RouterTiles, ...] = MANY_ROWS if routes.ranks == 1 else ANY_ROWS
     if tuner.deterministic:
         candidates = ANY_ROWS
+    elif rows == 1:
+        candidates = ONE_ROW
     elif rows <= 256:
         candidates = FEWEST_ROWS if rows <= 128 else FEW_ROWS
-    return tuner.run("route", (outputs, hidden), power_of_2(rows), candidates, attempt)
+    return tuner.run("route", tuple(router.terms.shape[1:]), power_of_2(rows), candidates, attempt)

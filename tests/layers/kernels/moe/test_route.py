@@ -59,6 +59,22 @@ def test_softmax_with_a_gated_shared_expert(device, reference, experts, top_k, n
     torch.testing.assert_close(shares[:3][own].double(), wanted_shares[own], rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("real", [1, 0])
+@pytest.mark.parametrize(("first", "held"), [(0, 32), (16, 16)])
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_lone_row_writes_every_count_itself(device, real, first, held, shared):
+    """The weight has two terms, and softmax's keys are negative too."""
+    terms, x = normal(2, 32 + shared, 40, device=device, seed=1), normal(1, 40, device=device) / 4
+    bias = terms.new_full((32,), -1.5)
+    router = route.Router(terms, bias, 9, 2.5, True, first, softmax=shared, shared=shared)
+    counts = torch.full((held + shared,), 99, dtype=torch.int32, device=device)
+    real_rows = counts.new_tensor([real])
+    found = route.route(x, router, real_rows, counts, Pick(0))
+    wanted = route.route_ref(x, router, real_rows, counts.clone())
+    assert torch.equal(found.counts, wanted.counts) and bool(found.counts.any()) == bool(real)
+    torch.testing.assert_close(by_row(found), by_row(wanted), equal_nan=True)
+
+
 def test_an_idle_step_chooses_nothing(device):
     routes = Gate.random(6, 32, 2, device).route(
         torch.full((2, 32), torch.nan, device=device), real=0
@@ -81,7 +97,7 @@ def test_bfloat16_terms_hold_a_float32_weight_exactly():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("experts", "hidden", "top_k"), [(128, 2688, 6), (512, 4096, 22)])
-@pytest.mark.parametrize("rows", [7, 61, 200, 1000])
+@pytest.mark.parametrize("rows", [1, 7, 61, 200, 1000])
 def test_real_shapes(device, experts, hidden, top_k, rows):
     gate = Gate.random(experts, hidden, top_k, device, torch.bfloat16)
     x = normal(rows, hidden, device=device, dtype=torch.bfloat16)

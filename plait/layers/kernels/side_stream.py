@@ -1,0 +1,41 @@
+"""A second CUDA stream, for work that is too small to fill the GPU and that nothing waits for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+MOST_ROWS = 1024
+"""With more rows, a GEMM keeps the GPU busy by itself."""
+
+
+@functools.cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
+@contextmanager
+def beside(work: Callable[[], object], x: Tensor) -> Iterator[None]:
+    """Runs `work` on the rows x at the same time as the kernels inside. Both are done afterwards.
+
+    Neither may read what the other writes. `work` must write its results to tensors that exist
+    already, since torch would hand memory of the second stream out again too early.
+    """
+    if not x.is_cuda or len(x) > MOST_ROWS:
+        yield
+        work()
+        return
+
+    main, side = torch.cuda.current_stream(x.device), _stream(x.device)
+    side.wait_stream(main)
+    try:
+        with torch.cuda.stream(side):
+            work()
+        yield
+    finally:
+        main.wait_stream(side)
