@@ -14,7 +14,7 @@ from torch import Tensor
 from plait.integers import cdiv, power_of_2
 from plait.layers.kernels.device_functions import chain
 from plait.layers.kernels.gemm.activation import activate, relu2
-from plait.layers.kernels.launch import is_like_hopper, launch, tl, triton, uses_triton
+from plait.layers.kernels.launch import describe, is_like_hopper, launch, tl, triton, uses_triton
 from plait.layers.kernels.moe import experts as moe
 from plait.layers.kernels.moe import fp8_experts
 from plait.layers.kernels.moe.experts import (
@@ -34,8 +34,10 @@ from plait.layers.kernels.quant.pairs import (
     paired_product,
 )
 from plait.layers.kernels.quant.unpack import (
+    arrives_by_tma,
     columns_per_warp,
     constants,
+    described_product,
     hold_lines,
     tile_product,
     times_lines,
@@ -57,6 +59,7 @@ class QuantExpertTiles(NamedTuple):
     stages: int = 3
     paired: int = 0  # whether codes are decoded in pairs
     arranged: int = 0  # whether a pass before the product arranges the rows for that
+    tma: int = 0  # whether FP8 matrices without groups arrive by TMA
 
 
 def _paired(*sizes: int, arranged: int = 0) -> QuantExpertTiles:
@@ -65,7 +68,9 @@ def _paired(*sizes: int, arranged: int = 0) -> QuantExpertTiles:
 
 # For bfloat16 rows, by the mean rows an expert gets. Each has beaten the unpaired ones on an H100.
 PAIRED: dict[Format, tuple[tuple[int, tuple[QuantExpertTiles, ...]], ...]] = {
-    Format.FP8: ((4, (_paired(8, 32, 256, 2, 3), _paired(8, 64, 128, 2, 3))),),
+    Format.FP8: (
+        (4, (_paired(8, 16, 256, 1, 4), _paired(8, 16, 512, 1, 3), _paired(8, 64, 128, 2, 3))),
+    ),
     Format.W4A16: (
         (4, (_paired(16, 128, 128, 4, 3), _paired(8, 64, 128, 2, 3))),
         (8, (_paired(16, 128, 128, 4, 3),)),
@@ -108,6 +113,7 @@ def run_packed_experts_ref(
 def _packed_grouped(
     x: tl.tensor,
     x_scales: tl.tensor,
+    w_tiles: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -137,7 +143,8 @@ def _packed_grouped(
     across: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     blocks: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     tile = tl.program_id(0) // across
-    n = tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N)
+    edge = tl.program_id(0) % across * BLOCK_N
+    n = edge + tl.arange(0, BLOCK_N)
     chain(PDL)
     expert, tiles_before, choices_before, size = find_expert_tile(
         counts, tile, EXPERTS, BLOCK_E, BLOCK_M
@@ -154,6 +161,9 @@ def _packed_grouped(
         row = x if UP else x + choices_before * K
         held = hold_lines(codes, scales, zeros, lines, 0, FORMAT, GROUP, K, BLOCK_K, blocks)
         acc = times_lines(row, held, 0, FORMAT, GROUP, K, BLOCK_K)[:, None]
+    elif w_tiles is not None:  # lines past N are the next expert's, and their outputs are dropped
+        inputs = x + source.to(tl.int64) * K
+        acc = described_product(inputs, listed, None, 0, w_tiles, expert * N + edge, 0, blocks, K)
     elif EACH:
         inputs = x + source.to(tl.int64) * X_WIDTH
         acc = paired_product(
@@ -203,6 +213,7 @@ def _launch(
 ) -> None:
     programs = most_tiles(routes, tiles.rows) * cdiv(weights.shape[1], tiles.outputs)
     each = columns_per_thread(weights.format, tiles.depth) if tiles.paired else 0
+    lines = weights.codes.flatten(0, 1)
     if tiles.arranged:
         x = arrange_rows(x, weights.format, each)
     launch(
@@ -210,6 +221,7 @@ def _launch(
         (programs,),
         x=x,
         x_scales=x_scales,
+        w_tiles=describe(lines, tiles.outputs, tiles.depth) if tiles.tma else None,
         **weights.arguments,
         out=out,
         **grouping(routes, weights, up=up, gated=gated),
@@ -243,6 +255,8 @@ def _packed_project(
     else:
         mean_rows = rows_per_expert(weights, routes)
         options = candidates(bucket, mean_rows, x.shape[1], weights.format)
+        if bucket > 1 and arrives_by_tma(x, weights) and mean_rows <= FP8_MEAN_ROWS:
+            options = (QuantExpertTiles(options[0].rows, 64, 128, 4, 6, tma=1), *options)
         if bucket > 1 and decodes_in_pairs(x, weights):
             paired = (tiles for most, tiles in PAIRED[weights.format] if mean_rows <= most)
             options = (*next(paired, ()), *options)

@@ -11,12 +11,13 @@ from plait.integers import cdiv
 from plait.layers.kernels.device_functions import chain
 from plait.layers.kernels.gemm.activation import relu2
 from plait.layers.kernels.gemm.dense import follow
-from plait.layers.kernels.launch import launch, tl, triton
+from plait.layers.kernels.launch import describe, launch, tl, triton
 from plait.layers.kernels.quant.chunks import hold_chunks, times_chunks
 from plait.layers.kernels.quant.format import QuantizedWeight
 from plait.layers.kernels.quant.pairs import arrange_rows, columns_per_thread, paired_product
 from plait.layers.kernels.quant.unpack import (
     constants,
+    described_product,
     hold_lines,
     load_tile,
     tile_product,
@@ -38,6 +39,7 @@ class QuantTiles(NamedTuple):
     parts: int = 1
     paired: int = 0  # whether codes are decoded in pairs
     arranged: int = 0  # whether a pass before the product arranges the rows for that
+    tma: int = 0  # whether both operands arrive by TMA, which needs FP8 without groups
 
 
 def slabs(weight: QuantizedWeight) -> list[slice]:
@@ -96,11 +98,11 @@ def _packed_vector(
     factors = 1.0 if row_scales is None else tl.load(row_scales + lines)
     if PAIRED:
         held = hold_chunks(codes, scales, edge, N - 1, first, K, BLOCK_N, PIECES)
-        chain(PDL)
+        follow(PDL)
         acc = times_chunks(x, held, first, K)
     else:
         held = hold_lines(codes, scales, zeros, lines, first, FORMAT, GROUP, K, BLOCK_K, PIECES)
-        chain(PDL)
+        follow(PDL)
         acc = times_lines(x, held, first, FORMAT, GROUP, K, BLOCK_K)
     tl.store(out + part * N + n, finish(acc * factors, None, bias, lines, part, RELU2), n < N)
 
@@ -108,6 +110,8 @@ def _packed_vector(
 @triton.jit(do_not_specialize=["rows"])
 def _packed_stream(
     x: tl.tensor,
+    x_tiles: tl.tensor,
+    w_tiles: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -129,14 +133,20 @@ def _packed_stream(
     ARRANGED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """EACH is `columns_per_thread` if codes are decoded in pairs, and otherwise 0."""
-    m = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
-    n, part = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
+    """x_tiles and w_tiles are tensor descriptors, or None.
+
+    EACH is `columns_per_thread` if codes are decoded in pairs, and otherwise 0.
+    """
+    top, edge = tl.program_id(0) * BLOCK_M, tl.program_id(1) * BLOCK_N
+    m = (top + tl.arange(0, BLOCK_M)).to(tl.int64)
+    n, part = edge + tl.arange(0, BLOCK_N), tl.program_id(2)
     lines, blocks = tl.minimum(n, N - 1).to(tl.int64), tl.cdiv(K, BLOCK_K)
     first, last = blocks * part // tl.num_programs(2), blocks * (part + 1) // tl.num_programs(2)
     follow(PDL)
     inputs, real = x + m * x_stride, m < rows
-    if EACH:
+    if w_tiles is not None:
+        acc = described_product(inputs, real, x_tiles, top, w_tiles, edge, first, last, K)
+    elif EACH:
         acc = paired_product(
             inputs,
             real,
@@ -249,6 +259,8 @@ def multiply(
             _packed_stream,
             (cdiv(rows, tiles.m), cdiv(N, tiles.n), tiles.parts),
             x=x,
+            x_tiles=describe(x, tiles.m, tiles.k) if tiles.tma else None,
+            w_tiles=describe(weight.codes, tiles.n, tiles.k) if tiles.tma else None,
             **weight.arguments,
             bias=bias,
             out=out,

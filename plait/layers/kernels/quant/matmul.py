@@ -17,6 +17,7 @@ from torch import Tensor
 
 from plait.integers import cdiv, power_of_2
 from plait.layers.kernels.gemm.activation import activate
+from plait.layers.kernels.gemm.dense import multiprocessors
 from plait.layers.kernels.gemm.matmul import matmul, matmul_ref, whole_product
 from plait.layers.kernels.launch import is_cramped, uses_triton
 from plait.layers.kernels.quant.chunks import PIECE
@@ -24,11 +25,12 @@ from plait.layers.kernels.quant.dense import QuantTiles, multiply, slabs, unpack
 from plait.layers.kernels.quant.format import Format, QuantizedWeight
 from plait.layers.kernels.quant.fp8_matmul import FEWEST_ROWS, fp8_product, round_rows, suits_fp8
 from plait.layers.kernels.quant.pairs import decodes_in_pairs
-from plait.layers.kernels.quant.unpack import columns_per_warp
+from plait.layers.kernels.quant.unpack import arrives_by_tma, columns_per_warp
 from plait.layers.kernels.tuning.checked import checked
 from plait.layers.kernels.tuning.tuner import Tuner
 
 MOST_PACKED_ROWS = 256
+LONG_LINE = 8192
 
 
 def packed_matmul_ref(
@@ -75,22 +77,54 @@ def candidates(
     )
 
 
+def _parts(N: int, K: int, split: bool, each: int) -> int:
+    """The parts of the inner dimension that give each SM up to `each` tiles of 64 lines.
+
+    A product's programs are placed as its predecessor's end, so on the first SMs to have room. They
+    are spread evenly only if they need all the room there is.
+    """
+    most = each * multiprocessors() // cdiv(N, 64)
+    return max(min(most, K // 512, 8), 1) if split else 1
+
+
 @functools.cache
-def paired_candidates(rows: int, K: int, split: bool) -> tuple[QuantTiles, ...]:
-    """Those that decode NVFP4 in pairs. On an H200, they gain most at 2 to 16 rows."""
+def paired_candidates(
+    rows: int, N: int, K: int, format: Format, split: bool
+) -> tuple[QuantTiles, ...]:
+    """Those that decode four-bit codes in pairs. They gain most at 2 to 16 rows."""
     if rows == 1:
         parts = cdiv(K, 4 * PIECE) if split else 1
         fitting = (n for n in (4, 2) if n * cdiv(K, PIECE * parts) <= 16)  # in 128 registers
-        return tuple(QuantTiles(1, n, PIECE, 1, 1, parts, paired=1) for n in fitting)
-    two, four = (2, 4) if split and K >= 2048 else (1, 1)
-    if rows == 8:
+        vectors = tuple(QuantTiles(1, n, PIECE, 1, 1, parts, paired=1) for n in fitting)
+        return vectors if format == Format.NVFP4 else ()
+    if rows == 8 and format == Format.NVFP4:
+        two, four = (2, 4) if split and K >= 2048 else (1, 1)
         return (
             QuantTiles(8, 16, 512, 1, 3, two, paired=1),
             QuantTiles(8, 32, 256, 1, 3, four, paired=1),
         )
-    if rows == 16:
-        return (QuantTiles(16, 64, 256, 4, 4, four, paired=1),)
-    return (QuantTiles(rows, 64, 128, 4, 4, four, paired=1, arranged=1),) if rows <= 64 else ()
+    parts = _parts(N, K, split, each=2)
+    if rows <= 16:
+        return (QuantTiles(16, 64, 256, 4, 4, parts, paired=1),)
+    return (QuantTiles(rows, 64, 128, 4, 4, parts, paired=1, arranged=1),) if rows <= 64 else ()
+
+
+@functools.cache
+def fp8_tiles(rows: int, N: int, K: int, split: bool, paired: bool) -> QuantTiles:
+    """The launch for an FP8 matrix without groups and 2 to 64 rows, on a GPU like Hopper.
+
+    It is not timed: the tuner runs one product after another, and a brief one's cost depends on
+    where its real predecessor leaves room. These won in whole steps on an H100.
+    """
+    if rows == 8 and paired:
+        return QuantTiles(8, 16, 512, 1, 3, _parts(N, K, split, each=1), paired=1)
+    m, tiles_each = max(rows, 16), cdiv(N, 64 * multiprocessors())
+    if split and K > LONG_LINE:  # two programs on an SM keep more of it in flight
+        stages = {16: 8, 32: 6, 64: 4}[m]
+        return QuantTiles(m, 64, 128, 4, stages, _parts(N, K, split, each=2), tma=1)
+    if m == 64 and tiles_each > 1:  # shallow enough that an SM holds all its tiles at once
+        return QuantTiles(m, 64, 128, 4, 4 if tiles_each == 2 else 3, tma=1)
+    return QuantTiles(m, 64, 256, 4, 3, _parts(N, K, split, each=1), tma=1)
 
 
 def rounds_rows(weight: QuantizedWeight, rows: int, tuner: Tuner) -> bool:
@@ -115,15 +149,21 @@ def _packed_product(
     options = candidates(rows, x.shape[1], weight.format, x.itemsize, split, tuner.deterministic)
     if rows > 64 and x.itemsize == 2 and not tuner.deterministic and is_cramped():
         options += (options[0]._replace(k=64), options[0]._replace(m=64, stages=3))
-    if weight.format == Format.NVFP4 and decodes_in_pairs(x, weight) and not tuner.deterministic:
-        rows = 8 if 1 < len(x) <= 8 else rows
-        options = paired_candidates(rows, x.shape[1], split) + options
+
+    bucket: int | None = 8 if 1 < len(x) <= 8 else rows
+    paired = decodes_in_pairs(x, weight)
+    if tuner.deterministic:
+        bucket = rows
+    elif 1 < rows <= 64 and arrives_by_tma(x, weight) and x.stride(0) % 8 == 0:
+        options, bucket = (fp8_tiles(bucket, *weight.shape, split, paired), *options), None
+    elif paired and weight.format != Format.FP8:
+        options = paired_candidates(bucket, *weight.shape, weight.format, split) + options
     return tuner.run(
         "packed_matmul",
         tuple(
             map(int, (*weight.shape, *weight.kind, split, relu2, dtype.itemsize, bias is not None))
         ),
-        rows,
+        bucket,
         options,
         lambda tiles: multiply(tiles, x, weight, bias, relu2, dtype, target),
     )

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from plait.integers import cdiv
-from plait.layers.kernels.device_functions import COMPILED, chain, dot
+from plait.layers.kernels.device_functions import COMPILED, dot
+from plait.layers.kernels.gemm.dense import follow
 from plait.layers.kernels.launch import is_like_hopper, launch, tl, triton
 from plait.layers.kernels.quant.format import NVFP4_GROUP, Format, Matrix, QuantizedWeight
 from plait.layers.kernels.quant.unpack import FP8, W4A16, load_codes, load_groups
@@ -210,7 +211,7 @@ def _arrange_rows(
     PDL: tl.constexpr,
 ) -> None:
     row, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    chain(PDL)
+    follow(PDL)  # a product that started earlier would crowd onto the first SMs to fall idle
     piece = tl.load(x + row * K + k, k < K, 0.0)
     tl.store(out + row * PADDED + k, arrange(piece, FORMAT, EACH, 2), k < PADDED)
 

@@ -8,8 +8,10 @@ multiply at full speed. `_lift` evens out the powers.
 
 from __future__ import annotations
 
+from torch import Tensor
+
 from plait.layers.kernels.device_functions import dot
-from plait.layers.kernels.launch import INTERPRETED, tl, triton
+from plait.layers.kernels.launch import INTERPRETED, is_like_hopper, tl, triton
 from plait.layers.kernels.quant.format import MIDDLE, Format, QuantizedWeight
 
 FP8, W4A16 = tl.constexpr(Format.FP8.value), tl.constexpr(Format.W4A16.value)
@@ -21,6 +23,12 @@ _UNIT, _PER_UNIT = tl.constexpr(2.0**-64), tl.constexpr(2.0**64)
 
 def constants(weight: QuantizedWeight) -> dict[str, int]:
     return {"FORMAT": weight.format.value, "GROUP": weight.group, "K": weight.shape[-1]}
+
+
+def arrives_by_tma(x: Tensor, weight: QuantizedWeight) -> bool:
+    """Whether a product of these may take `described_product`, on this GPU."""
+    is_plain_fp8 = weight.format == Format.FP8 and weight.scales is None
+    return is_plain_fp8 and x.itemsize == 2 and weight.shape[-1] % 16 == 0 and is_like_hopper()
 
 
 def columns_per_warp(format: int) -> int:
@@ -306,4 +314,35 @@ def tile_product(
             acc = tl.dot(w, rows, acc)
         else:
             acc = dot(w.to(tl.float32).to(rows.dtype), rows, acc)
+    return acc
+
+
+@triton.jit
+def described_product(
+    inputs: tl.tensor,
+    real: tl.tensor,
+    x_tiles: tl.tensor,
+    top: tl.tensor,
+    w_tiles: tl.tensor,
+    edge: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    K: tl.constexpr,
+) -> tl.tensor:
+    """As `tile_product`, for the lines from `edge` on of an FP8 matrix that arrives by TMA.
+
+    Triton's own copy would fetch its codes only 8 bytes at a time. With `x_tiles`, the rows from
+    `top` on arrive by TMA too.
+    """
+    depth: tl.constexpr = w_tiles.block_shape[1]
+    k = tl.arange(0, depth)[:, None]
+    height: tl.constexpr = w_tiles.block_shape[0]
+    acc = tl.zeros([height, inputs.shape[0]], tl.float32)
+    for block in range(first, last):
+        at = block * depth
+        if x_tiles is None:
+            rows = tl.load(inputs[None, :] + at + k, real[None, :] & (at + k < K), 0.0)
+        else:
+            rows = x_tiles.load([top, at]).T
+        acc = dot(w_tiles.load([edge, at]).to(tl.float32).to(rows.dtype), rows, acc)
     return acc

@@ -89,6 +89,12 @@ def test_pairs_with_ragged_edges(device, kind, rows, depth, arranged):
     assert paired_error(kind, tiles, 24, 320, rows == 16, torch.float32, device) < 1e-5
 
 
+@pytest.mark.parametrize("up", [True, False])
+def test_fp8_by_tma_with_ragged_edges(device, up):
+    tiles = quant_experts.QuantExpertTiles(16, 64, 128, 4, 2, tma=1)
+    assert paired_error("fp8", tiles, 72, 320, up, torch.float32, device) < 1e-5
+
+
 @pytest.mark.parametrize("kind", ["fp8", "nvfp4"])
 def test_pairs_are_exact_for_every_code_and_scale(device, kind):
     weights, _ = random_packed(kind, 1, 256, 16, device=device)

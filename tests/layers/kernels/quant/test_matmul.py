@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -31,17 +33,49 @@ def test_products_with_ragged_edges(device, kind, rows, tiles):
     )
 
 
-@pytest.mark.parametrize(("rows", "bucket"), [(1, 1), (5, 8), (13, 16), (19, 32)])
-def test_nvfp4_in_pairs_with_ragged_edges(device, rows, bucket):
-    weight, exact = random_packed("nvfp4", 13, 4176 if rows == 1 else 2064, device=device)
+def with_bfloat16_scales(weight):
+    """An int4 matrix that can be decoded in pairs, and the values that it is decoded to."""
+    weight = dataclasses.replace(weight, scales=weight.scales.bfloat16())
+    return weight, weight.dequantize(torch.bfloat16).double()
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "bucket"),
+    [
+        *(("nvfp4", *sizes) for sizes in [(1, 1), (5, 8), (13, 16), (19, 32)]),
+        *(("w4a16", *sizes) for sizes in [(5, 8), (19, 32)]),
+    ],
+)
+def test_pairs_with_ragged_edges(device, monkeypatch, kind, rows, bucket):
+    monkeypatch.setattr(linear, "multiprocessors", lambda: 132)
+    columns = 4176 if rows == 1 else 2064 if kind == "nvfp4" else 1088
+    weight, exact = random_packed(kind, 13, columns, device=device, group=64)
+    if kind == "w4a16":
+        weight, exact = with_bfloat16_scales(weight)
     x, bias = normal(rows, exact.shape[1], device=device), normal(13, device=device, seed=1)
-    for tiles in linear.paired_candidates(bucket, exact.shape[1], True):
+    candidates = linear.paired_candidates(bucket, *exact.shape, weight.format, True)
+    assert candidates
+    for tiles in candidates:
         # Deep float32 tiles would outgrow a GPU's shared memory.
         parts = multiply(tiles._replace(stages=2), x, weight, bias, False, torch.float32, None)
         assert len(parts) > 1
         torch.testing.assert_close(
             parts.sum(0).double(), x.double() @ exact.T + bias, rtol=0, atol=2e-5
         )
+
+
+@pytest.mark.parametrize(
+    ("rows", "tiles"),
+    [(19, QuantTiles(16, 64, 128, 4, 2, 2, tma=1)), (5, QuantTiles(8, 16, 512, 1, 2, 2, paired=1))],
+    ids=["tma", "pairs"],
+)
+def test_a_few_rows_of_fp8_with_ragged_edges(device, rows, tiles):
+    weight, exact = random_packed("fp8", 77, 592, device=device)
+    x, bias = normal(rows, 592, device=device), normal(77, device=device, seed=1)
+    parts = multiply(tiles, x, weight, bias, False, torch.float32, None)
+    torch.testing.assert_close(
+        parts.sum(0).double(), x.double() @ exact.T + bias, rtol=0, atol=2e-5
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -118,8 +152,29 @@ def test_linears_in_bfloat16(device, kind, rows):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(10304, 2688), (18560, 1024), (1040, 21504)], ids=str)
+def test_a_few_rows_of_fp8_in_every_kind_of_launch(device, shape, dtype):
+    weight, exact = random_packed("fp8", *shape, device=device)
+    for rows in (7, 13, 24, 50):
+        x = normal(rows, shape[1], device=device, dtype=dtype)
+        found = packed_matmul(x, weight, None, Tuner(), split=True).float().sum(0)
+        assert error(found, x.double() @ exact.T) < 4e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [7, 24, 50])
+def test_int4_in_pairs_in_bfloat16(device, rows):
+    weight, _ = random_packed("w4a16", 1040, 2688, device=device, group=128)
+    weight, exact = with_bfloat16_scales(weight)
+    x = normal(rows, 2688, device=device, dtype=torch.bfloat16)
+    found = packed_matmul(x, weight, None, Tuner(), split=True).float().sum(0)
+    assert error(found, x.double() @ exact.T) < 4e-3
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["fp8", "nvfp4"])
-@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("rows", [1, 30, 60, 300])
 def test_experts_in_bfloat16(device, kind, rows):
     up, exact_up = random_packed(kind, 8, 464, 672, device=device)
     down, exact_down = random_packed(kind, 8, 672, 464, device=device, seed=1)
