@@ -30,6 +30,7 @@ class Runner:
         self.arena = arena
         self.trailing = TrailingBlocks(model)
         self._graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, _Result]] = {}
+        self._results: tuple[Tensor, ...] = ()  # of the longest graph with prefills
         self._stream: torch.cuda.Stream | None = None
         self._pool: tuple[int, int] | None = None
 
@@ -68,11 +69,24 @@ class Runner:
             with self._on_side_stream():
                 self.model.forward(batch, memory)
         run = self.trailing.run_before if self.trailing.can_skip_rows(batch) else self.model.forward
-        self._graphs[_shape(batch)] = self.record(lambda: run(batch, memory))
+        if batch.mode.has_extends:
+            self._graphs[_shape(batch)] = self.record(lambda: self._share(run(batch, memory)))
+        else:
+            self._graphs[_shape(batch)] = self.record(lambda: run(batch, memory))
+
+    def _share(self, result: _Result) -> _Result:
+        """Copies a result to where the longest graph leaves its own, so that only that is kept."""
+        tensors = result if isinstance(result, tuple) else (result,)
+        if not self._results or len(tensors[0]) > len(self._results[0]):
+            self._results = tensors
+            return result
+        pairs = zip(self._results, tensors, strict=True)
+        first, *others = (kept[: len(tensor)].copy_(tensor) for kept, tensor in pairs)
+        return (first, others[0]) if others else first
 
     def drop_graphs(self) -> None:
         """Their shared memory is freed once those of `record` have gone too."""
-        self._graphs, self._pool = {}, None
+        self._graphs, self._results, self._pool = {}, (), None
 
     def record(self, run: Callable[[], Recorded]) -> tuple[torch.cuda.CUDAGraph, Recorded]:
         """A graph of `run` that shares memory with those of `capture`, which must come first."""

@@ -201,9 +201,28 @@ def test_long_prefills_under_graphs_beside_decodes(recorded, name):
         driver.drain()
 
     replayed = {call.args[0].rows for call in forward.call_args_list if not call.kwargs["eager"]}
-    assert replayed >= {1280, 1536, 1792, 2048}
+    assert replayed >= {1152, 1408, 1792, 2048}
     assert max(mean_errors(folder, replies)) < MEAN_ERROR
     assert driver.stats.late_compilations == 0
+
+
+def test_a_prefill_under_a_graph_beside_more_than_64_decodes(recorded):
+    folder = recorded("nemotron-3-tiny")
+    driver = Driver(folder, **GPU | {"max_num_seqs": 100}, max_token_gap="off")
+    cases = json.loads((folder / "expected.json").read_text())
+    text = [token for case in cases for token in case["prompt"] + case["greedy"]] * 20
+    replies = [driver.submit(text[start : start + 9], 12) for start in range(70)]
+    driver.step()
+    runner = driver.engine.worker.runner
+    with mock.patch.object(runner, "forward", wraps=runner.forward) as forward:
+        for length in (300, 1200):
+            replies.append(driver.submit(text[length : 2 * length], 6))
+            driver.step()
+    driver.drain()
+
+    steps = [(len(call.args[0].decodes), call.kwargs["eager"]) for call in forward.call_args_list]
+    assert steps == [(100, False)] * 2
+    assert max(output_errors(folder, replies)) < MEAN_ERROR
 
 
 def test_narrowed_rows_and_the_wide_tile_at_real_widths(tmp_path):

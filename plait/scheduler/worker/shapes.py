@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from plait.constants import DRAFT_COUNTS, MOST_DRAFTING_ROWS
-from plait.integers import power_of_2
 from plait.layers.distributed.ranks import Group
 from plait.layers.kernels.attention.prefill_router import BLOCKS
 from plait.layers.runtime import Runtime
@@ -16,14 +15,16 @@ from plait.scheduler.policy.plan import Plan, SequenceSlice
 DECODE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, *range(160, 513, 32))
 
 # A step needs a graph if Python takes longer to launch it than the GPU takes to run it.
-ROW_BUCKETS = (32, 64, 128, 192, 256, 384, 512, 640, 768, 1024)
-MIXED_DECODES = (0, 16, 64)
+ROW_BUCKETS = (32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
+MIXED_DECODES = (0, 16, 64, 256)
 MIXED_EXTENDS = 4
 
-# With little work for each row, as in a small model or one with experts, so do longer steps.
-LONG_ROW_BUCKETS = (1280, 1536, 1792, 2048)
-LAUNCH_FLOPS = 2.5e11  # what an H100 multiplies while Python launches one block
-DEEP = min(BLOCKS.keys)  # from this position on, a long chunk may use cuDNN, which a graph cannot
+# So do longer steps, unless the model is large. Each bucket is one more tile of a GEMM's rows.
+LONG_ROW_BUCKETS = tuple(range(1152, 2049, 128))
+LAUNCH_FLOPS = 8e11  # what an H100 multiplies while a slow CPU launches one block
+
+# A chunk so long and so far into its prompt may use cuDNN, which a graph cannot.
+LONG, DEEP = min(BLOCKS.queries), min(BLOCKS.keys)
 
 # An engine that chooses its drafts tries long runs only in small batches, where rows are cheap.
 LONG_DRAFTS_DECODES = 16
@@ -110,7 +111,8 @@ def most_graph_rows(model: Model) -> int:
 
 def is_long_and_deep(shape: BatchShape, extends: Sequence[SequenceSlice]) -> bool:
     """Whether a step is better off without a graph, whose attention suits a prompt's start."""
-    return shape.rows > ROW_BUCKETS[-1] and any(each.num_computed >= DEEP for each in extends)
+    suits_cudnn = any(each.count >= LONG and each.num_computed >= DEEP for each in extends)
+    return shape.rows > ROW_BUCKETS[-1] and suits_cudnn
 
 
 def graph_shapes(
@@ -131,10 +133,15 @@ def graph_shapes(
         decodes: 1 + draft_counts(runtime, decodes, max_num_seqs)[-1] if decodes else 1
         for decodes in sorted({min(bucket, max_num_seqs) for bucket in MIXED_DECODES})
     }
-    most_rows = min(max(power_of_2(max_rows), ROW_BUCKETS[0]), graph_rows)
     for rows in (*ROW_BUCKETS, *LONG_ROW_BUCKETS):
-        if rows <= most_rows:
-            shapes += [BatchShape(rows, n, MIXED_EXTENDS, width) for n, width in widths.items()]
+        is_last = rows >= min(max_rows, graph_rows)
+        shapes += [
+            BatchShape(rows, decodes, MIXED_EXTENDS, width)
+            for decodes, width in widths.items()
+            if decodes <= rows or is_last
+        ]
+        if is_last:
+            break
     return shapes
 
 

@@ -194,18 +194,20 @@ class Worker:
         read: dict[Tap, Tensor] | None = None,
         logits_rows: Sequence[int] | None = None,
         on_drafted: Callable[[ForwardBatch], None] | None = None,
+        eager: bool = False,
     ) -> tuple[ForwardBatch, Tensor]:
         """Launches a step. Returns its batch and hidden states, which last until the next call.
 
         Real rows start at row 0, in the order of the slices. With `logits_rows`, real rows in
         ascending order, the hidden states are those rows' alone. `on_drafted` is called between
-        the launches of the drafter and of the model, if the step has drafts.
+        the launches of the drafter and of the model, if the step has drafts. An `eager` step takes
+        no graph.
         """
         own = BatchShape.of(decodes, extends)
         steps = [replica.shape for replica in dp_info] or [own]
         padded = None
         plain = input_embeds is None and not read and not any(replica.eager for replica in dp_info)
-        if plain and not is_long_and_deep(own, extends):
+        if plain and not eager and not is_long_and_deep(own, extends):
             padded = first_that_holds(self.shapes, [own, *steps])
         dp_rows = [replica.shape.rows for replica in dp_info]
         batch = self.builder.build(decodes, extends, padded, dp_rows, input_embeds)

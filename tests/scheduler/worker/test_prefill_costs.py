@@ -1,6 +1,7 @@
 """--max-token-gap in a whole engine, and the costs that it measures."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from plait.scheduler.policy.pacing import LEAST_CHUNK, PrefillCosts
 from plait.scheduler.worker.costs import prefill_costs
 from plait.scheduler.worker.costs.prefill_costs import measure_prefill_costs
 from plait.scheduler.worker.costs.step_timer import StepTimer
+from plait.scheduler.worker.shapes import graph_shapes
 from tests.support.checkpoints import write_checkpoint
 from tests.support.driver import Driver, random_tokens
 from tests.support.ranks import on_ranks
@@ -94,3 +96,12 @@ def test_ranks_agree_on_the_costs(tmp_path, options):
 def test_a_gap_that_is_no_time(gap):
     with pytest.raises(PlaitError, match="--max-token-gap must be auto, off or"):
         EngineOptions("model", max_token_gap=gap)
+
+
+def test_a_launch_is_timed_without_a_graph(tmp_path):
+    worker = Driver(write_checkpoint(tmp_path), **SIZES).engine.worker
+    worker.shapes = graph_shapes(worker.model.runtime, 3, 512)
+    timer = StepTimer(worker)
+    with mock.patch.object(worker.runner, "forward", wraps=worker.runner.forward) as forward:
+        timer.host_microseconds(timer.decodes(1, drafts=0), [timer.slice(1, 100, 0)])
+    assert {call.kwargs["eager"] for call in forward.call_args_list} == {True}

@@ -25,11 +25,12 @@ GRAPH_BYTES = GIB // 2
 
 
 def output_bytes(model: Model, max_num_seqs: int, graphs: Sequence[BatchShape]) -> int:
-    """The memory for a step's logits, and for the result that each graph keeps."""
+    """The memory for a step's logits, and for the results that graphs keep."""
     runtime = model.runtime
     logits = model.logits_bytes(max(most_decode_rows(runtime, max_num_seqs), 256))
-    # A graph with prefills may keep the residual too.
-    kept_rows = sum(shape.rows * (2 if shape.extends else 1) for shape in graphs)
+    # The graphs with prefills share one result, which may include the residual.
+    kept_rows = sum(shape.rows for shape in graphs if not shape.extends)
+    kept_rows += 2 * max((shape.rows for shape in graphs if shape.extends), default=0)
     return logits + kept_rows * model.hidden * runtime.dtype.itemsize
 
 

@@ -41,11 +41,11 @@ def measure_prefill_costs(worker: Worker) -> PrefillCosts:
         """Of a step with both kinds of sequence, which has the most kernels."""
         if worker.device.type != "cuda":
             return 0
-        extends = [timer.slice(decodes, tokens, depth)]
+        extends = [timer.slice(decodes, tokens, 0)]
         return timer.host_microseconds(timer.decodes(decodes, drafts=0), extends) / 1e3
 
     one = step_ms()
-    # Where launching a step takes longer than running it, a second chunk may seem to be free.
+    # In a tiny model, noise may make a second chunk seem to be free.
     chunk = min(max(step_ms(chunks=2) - one, one / 100), one)
     costs = PrefillCosts(
         step=one - chunk,

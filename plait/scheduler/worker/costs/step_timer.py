@@ -20,6 +20,7 @@ from plait.scheduler.worker.warmup import CONTEXT
 from plait.scheduler.worker.worker import Worker
 
 REPEATS = 2
+LEAD_CYCLES = 3e9  # for each second of launches: half as many again as a GPU's clock has
 
 
 class StepTimer:
@@ -58,13 +59,17 @@ class StepTimer:
     def microseconds(
         self, decodes: Sequence[SequenceSlice], extends: Sequence[SequenceSlice] = ()
     ) -> int:
-        """Of a step. Steps follow each other as in serving, where the host works ahead."""
+        """Of a step on the device, however long the host takes to launch it."""
         if self._worker.device.type != "cuda":
             return self.host_microseconds(decodes, extends)
 
         step = self._step(decodes, extends)
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(1 + REPEATS)]
-        for mark in marks:  # the first step is not timed, and gives the host its lead
+        started = time.perf_counter()
+        step()  # not timed: it shows how long the device must wait for the host to get a step ahead
+        torch.cuda._sleep(round((time.perf_counter() - started) * LEAD_CYCLES))
+        marks[0].record()
+        for mark in marks[1:]:
             step()
             mark.record()
         marks[-1].synchronize()
@@ -74,8 +79,8 @@ class StepTimer:
     def host_microseconds(
         self, decodes: Sequence[SequenceSlice], extends: Sequence[SequenceSlice] = ()
     ) -> int:
-        """Of the host's part of a step: on a GPU its launches, and on a CPU all of it."""
-        step, times = self._step(decodes, extends), []
+        """Of the host's part of a step: on a GPU launches with no graph, and on a CPU all."""
+        step, times = self._step(decodes, extends, eager=True), []
         for _ in range(REPEATS):
             started = time.perf_counter()
             step()
@@ -84,7 +89,11 @@ class StepTimer:
         return self._slowest(min(times) * 1e6)
 
     def _step(
-        self, decodes: Sequence[SequenceSlice], extends: Sequence[SequenceSlice]
+        self,
+        decodes: Sequence[SequenceSlice],
+        extends: Sequence[SequenceSlice],
+        *,
+        eager: bool = False,
     ) -> Callable[[], None]:
         worker = self._worker
         decode_rows = sum(decode.count for decode in decodes)
@@ -93,7 +102,7 @@ class StepTimer:
         table = _plain_sampling(len(sampled), worker.device)
 
         def step() -> None:
-            _, hidden = worker.forward(decodes, extends, logits_rows=sampled)
+            _, hidden = worker.forward(decodes, extends, logits_rows=sampled, eager=eager)
             sample(worker.logits(hidden).contiguous(), table, worker.seq_lens)
 
         return step
