@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from plait.layers.kernels.tuning.checked import is_intercepted
+
 MOST_ROWS = 1024
 """With more rows, a GEMM keeps the GPU busy by itself."""
 
@@ -26,7 +28,7 @@ def beside(work: Callable[[], object], x: Tensor) -> Iterator[None]:
     Neither may read what the other writes. `work` must write its results to tensors that exist
     already, since torch would hand memory of the second stream out again too early.
     """
-    if not x.is_cuda or len(x) > MOST_ROWS:
+    if not x.is_cuda or len(x) > MOST_ROWS or is_intercepted():
         yield
         work()
         return

@@ -24,7 +24,7 @@ LONG_ROW_BUCKETS = tuple(range(1152, 2049, 128))
 LAUNCH_FLOPS = 8e11  # what an H100 multiplies while a slow CPU launches one block
 
 # A chunk so long and so far into its prompt may use cuDNN, which a graph cannot.
-LONG, DEEP = min(BLOCKS.queries), min(BLOCKS.keys)
+LONG, DEEP = BLOCKS.least_fill * min(BLOCKS.queries), min(BLOCKS.keys)
 
 # An engine that chooses its drafts tries long runs only in small batches, where rows are cheap.
 LONG_DRAFTS_DECODES = 16

@@ -156,6 +156,10 @@ def _delta_tail(
     row, slot = tl.load(record + ROW).to(tl.int64), tl.load(record + SLOT).to(tl.int64)
     tokens, cached = tl.load(record + TOKENS), tl.load(record + CACHED)
     folded = tl.load(record + FOLDED)
+    if tokens == 0:  # a graph's pad sequence
+        chain(PDL)
+        return
+
     qkv, gates = qkv + row * width + key_head * KEY_SIZE, gates + row * gates_stride
 
     # Token t of the run is at position folded + t. It is old, or new in this step, or absent.
@@ -255,6 +259,9 @@ def _delta_checkpoint(
     row, slot = tl.load(record + ROW).to(tl.int64), tl.load(record + SLOT).to(tl.int64)
     tokens, cached = tl.load(record + TOKENS), tl.load(record + CACHED)
     folded = tl.load(record + FOLDED)
+    if tokens == 0:  # a graph's pad sequence
+        chain(PDL)
+        return
 
     c = (tl.program_id(0) % blocks * BLOCK_V + tl.arange(0, BLOCK_V))[:, None]
     d, j, n = tl.arange(0, BLOCK_K), tl.arange(0, LENGTH), tl.arange(0, RESULTS)[None, :]

@@ -206,6 +206,10 @@ def _checkpoint(
     tokens = tl.load(record + TOKENS)
     cached = tl.load(record + CACHED)
     folded = tl.load(record + FOLDED)
+    if tokens == 0:  # a graph's pad sequence
+        chain(PDL)
+        return
+
     member = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     n = tl.arange(0, PIECE)[None, :]
     channel = group * size + member

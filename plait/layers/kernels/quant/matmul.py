@@ -151,10 +151,10 @@ def _packed_product(
         options += (options[0]._replace(k=64), options[0]._replace(m=64, stages=3))
 
     bucket: int | None = 8 if 1 < len(x) <= 8 else rows
-    paired = decodes_in_pairs(x, weight)
+    paired, aligned = decodes_in_pairs(x, weight), x.data_ptr() % 16 == x.stride(0) % 8 == 0
     if tuner.deterministic:
         bucket = rows
-    elif 1 < rows <= 64 and arrives_by_tma(x, weight) and x.stride(0) % 8 == 0:
+    elif 1 < len(x) <= 64 and aligned and arrives_by_tma(x, weight):
         options, bucket = (fp8_tiles(bucket, *weight.shape, split, paired), *options), None
     elif paired and weight.format != Format.FP8:
         options = paired_candidates(bucket, *weight.shape, weight.format, split) + options

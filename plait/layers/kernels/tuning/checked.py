@@ -91,3 +91,8 @@ def intercepting(interceptor: Interceptor | None) -> Iterator[None]:
         yield
     finally:
         _interceptor.reset(token)
+
+
+def is_intercepted() -> bool:
+    """Whether operations are being checked, which overwrites their inputs."""
+    return _interceptor.get() is not None

@@ -20,6 +20,7 @@ from plait.scheduler.worker.warmup import CONTEXT
 from plait.scheduler.worker.worker import Worker
 
 REPEATS = 2
+LONGEST_LAUNCH = 0.2  # seconds: a longer one has stalled, and other ranks would wait for this one
 LEAD_CYCLES = 3e9  # for each second of launches: half as many again as a GPU's clock has
 
 
@@ -67,7 +68,7 @@ class StepTimer:
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(1 + REPEATS)]
         started = time.perf_counter()
         step()  # not timed: it shows how long the device must wait for the host to get a step ahead
-        torch.cuda._sleep(round((time.perf_counter() - started) * LEAD_CYCLES))
+        torch.cuda._sleep(round(min(time.perf_counter() - started, LONGEST_LAUNCH) * LEAD_CYCLES))
         marks[0].record()
         for mark in marks[1:]:
             step()
