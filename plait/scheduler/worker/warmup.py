@@ -15,10 +15,12 @@ from plait.errors import PlaitError
 from plait.integers import cdiv
 from plait.layers.forward_batch import InputEmbeds
 from plait.layers.kernels.compilation import compile_only
+from plait.layers.kernels.tuning.tuner import tuning_stream
 from plait.model.arena import Arena, Layout
 from plait.model.model import Model
 from plait.scheduler.policy.plan import SequenceSlice
 from plait.scheduler.worker.batch_builder import BatchBuilder
+from plait.scheduler.worker.cublas_warmup import gemms_of, load_kernels
 from plait.scheduler.worker.drafter import make_drafter
 from plait.scheduler.worker.kernel_check import KernelCheck
 from plait.scheduler.worker.shapes import ROW_BUCKETS, draft_counts, kernel_width, most_decode_rows
@@ -64,6 +66,7 @@ class WarmUp:
         """Returns the most bytes of activations that a step needs."""
         try:
             self._tune()
+            self._load_cublas_kernels()
             activations = self._activations()
             return activations + self._probe_long_prefills()
         except torch.OutOfMemoryError:
@@ -109,6 +112,17 @@ class WarmUp:
             if lockstep.least(tuner.dropped == dropped)[0]:  # else their successors need checking
                 tuner.note_passed(launches)
                 return
+
+    def _load_cublas_kernels(self) -> None:
+        model, seats = self.model, len(self.builder.requests)
+        longest = self._fit(self.max_rows)
+        spans = [
+            self._span(index, longest, 0) for index in range(min(self.max_rows // longest, seats))
+        ]
+        batch, memory = self.builder.build([], spans), self.arena.memory
+        gemms = gemms_of(lambda: model.logits(model.forward(batch, memory)[: self.logit_rows]))
+        load_kernels(gemms, tuning_stream(torch.cuda.current_device()))
+        model.runtime.ranks.lockstep.barrier()
 
     def _probe_long_prefills(self) -> int:
         """Lets attention try cuDNN. Returns the bytes that it then adds to a step's activations."""

@@ -246,7 +246,7 @@ def _version(config_type: type) -> str:
 
 
 @functools.cache
-def _side_stream(device: int) -> torch.cuda.Stream:
+def tuning_stream(device: int) -> torch.cuda.Stream:
     """Always the same, since cuBLAS keeps a workspace for every stream that it has seen."""
     return torch.cuda.Stream(device)
 
@@ -255,7 +255,7 @@ class _Stopwatch:
     """Times launches from a graph, so that Python's share is left out."""
 
     def __init__(self) -> None:
-        self.stream = _side_stream(torch.cuda.current_device())
+        self.stream = tuning_stream(torch.cuda.current_device())
         # The last one, whose memory the next one reuses.
         self.graph: torch.cuda.CUDAGraph | None = None
 

@@ -1,0 +1,69 @@
+"""Has cuBLAS load, before serving, the kernels that it will choose for any number of rows.
+
+It has hundreds, and chooses by the exact size. CUDA loads each at its first use, and waits for the
+device to fall idle first, which would stall every stream for a step or two.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from plait.layers.kernels.gemm.matmul import matmul, swiglu_matmul
+from plait.layers.kernels.tuning.checked import Operation, intercepting
+
+FINE_ROWS = 1024  # up to here every 8 rows are tried, and beyond it every 32
+
+
+class Gemm(NamedTuple):
+    """A call of a GEMM, but for its input and output."""
+
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+    rows: int
+
+
+def row_counts(most: int) -> list[int]:
+    """The sizes of GEMM to try, the largest first so that the others reuse its memory."""
+    counts = {most, *range(8, min(most, FINE_ROWS), 8), *range(FINE_ROWS, most, 32)}
+    return sorted(counts, reverse=True)
+
+
+def gemms_of(step: Callable[[], object]) -> list[Gemm]:
+    """The different 16-bit GEMMs that `step` runs."""
+    found: dict[object, Gemm] = {}
+
+    def note(operation: Operation, arguments: dict[str, Any]) -> None:
+        if operation.name not in (matmul.__name__, swiglu_matmul.__name__):
+            return
+        kept = {name: value for name, value in arguments.items() if name not in ("x", "out")}
+        kind = (getattr(value, "shape", value) for value in kept.values())
+        found[operation.name, *kind] = Gemm(operation.function, kept, len(arguments["x"]))
+
+    with intercepting(note):
+        step()
+    return list(found.values())
+
+
+def launch_each_size(gemms: list[Gemm]) -> None:
+    for function, arguments, most_rows in gemms:
+        weight = arguments["weight"]
+        x = weight.new_empty(most_rows, weight.shape[1])
+        for rows in row_counts(most_rows):
+            function(x[:rows], **arguments)
+
+
+def load_kernels(gemms: list[Gemm], stream: torch.cuda.Stream) -> None:
+    """Launches them into a graph that is never run, which loads the kernels all the same."""
+    if not gemms:
+        return
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        torch.cuda.current_blas_handle()  # allocates the stream's workspace outside the graph
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            launch_each_size(gemms)
+        finally:
+            graph.capture_end()
