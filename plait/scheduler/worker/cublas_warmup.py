@@ -6,12 +6,15 @@ device to fall idle first, which would stall every stream for a step or two.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from plait.layers.kernels.gemm.matmul import matmul, swiglu_matmul
+from plait.layers.kernels.quant.dense import unpack
+from plait.layers.kernels.quant.matmul import MOST_PACKED_ROWS
 from plait.layers.kernels.tuning.checked import Operation, intercepting
 
 FINE_ROWS = 1024  # up to here every 8 rows are tried, and beyond it every 32
@@ -22,7 +25,8 @@ class Gemm(NamedTuple):
 
     function: Callable[..., Any]
     arguments: dict[str, Any]
-    rows: int
+    least_rows: int
+    most_rows: int
 
 
 def row_counts(most: int) -> list[int]:
@@ -34,13 +38,19 @@ def row_counts(most: int) -> list[int]:
 def gemms_of(step: Callable[[], object]) -> list[Gemm]:
     """The different 16-bit GEMMs that `step` runs."""
     found: dict[object, Gemm] = {}
+    least_rows = 1
 
     def note(operation: Operation, arguments: dict[str, Any]) -> None:
-        if operation.name not in (matmul.__name__, swiglu_matmul.__name__):
-            return
-        kept = {name: value for name, value in arguments.items() if name not in ("x", "out")}
-        kind = (getattr(value, "shape", value) for value in kept.values())
-        found[operation.name, *kind] = Gemm(operation.function, kept, len(arguments["x"]))
+        nonlocal least_rows
+        function = operation.function
+        if function in map(inspect.unwrap, (matmul, swiglu_matmul)):
+            kept = {name: value for name, value in arguments.items() if name not in ("x", "out")}
+            kind = (getattr(value, "shape", value) for value in kept.values())
+            found[function, least_rows, *kind] = Gemm(
+                function, kept, least_rows, len(arguments["x"])
+            )
+        # A quantized weight is unpacked for the next GEMM only in long steps.
+        least_rows = MOST_PACKED_ROWS + 1 if function is inspect.unwrap(unpack) else 1
 
     with intercepting(note):
         step()
@@ -48,17 +58,19 @@ def gemms_of(step: Callable[[], object]) -> list[Gemm]:
 
 
 def launch_each_size(gemms: list[Gemm]) -> None:
-    for function, arguments, most_rows in gemms:
+    for function, arguments, least_rows, most_rows in gemms:
         weight = arguments["weight"]
         x = weight.new_empty(most_rows, weight.shape[1])
         for rows in row_counts(most_rows):
-            function(x[:rows], **arguments)
+            if rows >= least_rows:
+                function(x[:rows], **arguments)
 
 
 def load_kernels(gemms: list[Gemm], stream: torch.cuda.Stream) -> None:
     """Launches them into a graph that is never run, which loads the kernels all the same."""
     if not gemms:
         return
+    torch.cuda.empty_cache()  # a graph has a pool of its own
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         torch.cuda.current_blas_handle()  # allocates the stream's workspace outside the graph

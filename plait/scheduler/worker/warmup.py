@@ -114,12 +114,10 @@ class WarmUp:
                 return
 
     def _load_cublas_kernels(self) -> None:
-        model, seats = self.model, len(self.builder.requests)
-        longest = self._fit(self.max_rows)
-        spans = [
-            self._span(index, longest, 0) for index in range(min(self.max_rows // longest, seats))
-        ]
-        batch, memory = self.builder.build([], spans), self.arena.memory
+        model = self.model
+        if model.runtime.deterministic:  # which leaves no GEMM to cuBLAS
+            return
+        batch, memory = self.builder.build([], self._longest_step()), self.arena.memory
         gemms = gemms_of(lambda: model.logits(model.forward(batch, memory)[: self.logit_rows]))
         load_kernels(gemms, tuning_stream(torch.cuda.current_device()))
         model.runtime.ranks.lockstep.barrier()
@@ -138,15 +136,16 @@ class WarmUp:
         torch.cuda.reset_peak_memory_stats()
         before, max_num_seqs = torch.cuda.memory_allocated(), len(self.builder.requests)
         self.forward(self._decodes(max_num_seqs, self._widths(max_num_seqs)[0]), [])
-        counts = [
-            len(range(req_index, self.max_rows, max_num_seqs))
-            for req_index in range(min(max_num_seqs, self.max_rows))
-        ]
-        self.forward(
-            [],
-            [self._span(req_index, self._fit(count), 0) for req_index, count in enumerate(counts)],
-        )
+        self.forward([], self._longest_step())
         return torch.cuda.max_memory_allocated() - before
+
+    def _longest_step(self) -> list[SequenceSlice]:
+        """Prefills that share the whole budget among as many sequences as may run."""
+        seats = len(self.builder.requests)
+        return [
+            self._span(req_index, self._fit(len(range(req_index, self.max_rows, seats))), 0)
+            for req_index in range(min(seats, self.max_rows))
+        ]
 
     def compile(self) -> str:
         """Returns a digest of the compiled kernels and of the GEMMs left to libraries."""
