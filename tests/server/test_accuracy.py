@@ -78,6 +78,10 @@ def test_tiny_checkpoints_reproduce_their_references(recorded, name, setting):
         if setting == "small pool":
             check(cases[::-1], True, "reversed")
             check(cases * 2, True, "twice")
+            # Those may or may not preempt, by the order in which they arrive. These are alike:
+            # they fill the pool with a page each, and then all need another.
+            nearly_a_page = min(cases, key=lambda case: abs(len(case["prompt"]) - 63))
+            check([nearly_a_page] * 16, True, "crowd")
             assert server.metric("num_preemptions_total") > 0
         server.wait_until_idle()
 
