@@ -213,7 +213,9 @@ def _launch(
 ) -> None:
     programs = most_tiles(routes, tiles.rows) * cdiv(weights.shape[1], tiles.outputs)
     each = columns_per_thread(weights.format, tiles.depth) if tiles.paired else 0
-    lines = weights.codes.flatten(0, 1)
+    w_tiles = None
+    if tiles.tma:
+        w_tiles = describe(weights.codes.flatten(0, 1), tiles.outputs, tiles.depth)
     if tiles.arranged:
         x = arrange_rows(x, weights.format, each)
     launch(
@@ -221,7 +223,7 @@ def _launch(
         (programs,),
         x=x,
         x_scales=x_scales,
-        w_tiles=describe(lines, tiles.outputs, tiles.depth) if tiles.tma else None,
+        w_tiles=w_tiles,
         **weights.arguments,
         out=out,
         **grouping(routes, weights, up=up, gated=gated),

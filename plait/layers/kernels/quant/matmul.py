@@ -30,7 +30,7 @@ from plait.layers.kernels.tuning.checked import checked
 from plait.layers.kernels.tuning.tuner import Tuner
 
 MOST_PACKED_ROWS = 256
-LONG_LINE = 8192
+LONG_LINE = 8192  # inputs, beyond which a split product gets two programs on each SM
 
 
 def packed_matmul_ref(
