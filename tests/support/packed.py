@@ -1,5 +1,6 @@
 """Random quantized matrices, and their values worked out apart from the code under test."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from plait.layers.kernels.quant.format import E4M3, Format, QuantizedWeight, pack
+from plait.layers.kernels.quant.pairs import suits_pairs
 from plait.layers.runtime import Runtime
 from plait.model.config import Config
 from plait.model.loading.index import list_weights
@@ -130,3 +132,13 @@ def quantize_checkpoint(folder, format):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
     return folder
+
+
+def paired_weights(kind, *shape, device, group=64, seed=0):
+    """Weights that `suits_pairs`, and the values that they are decoded to."""
+    weights, exact = random_packed(kind, *shape, device=device, group=group, seed=seed)
+    if kind == "w4a16":
+        weights = dataclasses.replace(weights, scales=weights.scales.bfloat16())
+        exact = weights.dequantize(torch.bfloat16).double()
+    assert suits_pairs(weights)
+    return weights, exact

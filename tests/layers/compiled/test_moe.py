@@ -31,9 +31,15 @@ def run(shape, rows, tuner, dtype=torch.bfloat16):
 
 
 def test_one_set_of_kernels_serves_a_bucket(sm90):
-    for rows in (2, 3, 4):  # one row has a router of its own
+    for rows in (2, 3, 4):
         run(NANO, rows, Tuner())
-    assert len({kernel.hash for kernel in sm90}) == 4
+    several = {kernel.hash for kernel in sm90}
+    assert len(several) == 4
+    run(NANO, 1, Tuner())  # has a router of its own, and the same experts
+    assert [kernel.name for kernel in sm90 if kernel.hash not in several] == [
+        "_vector",
+        "_choose_kernel",
+    ]
     assert all("griddepcontrol.wait" in kernel.asm["ptx"] for kernel in sm90)
 
 

@@ -19,7 +19,7 @@ from plait.layers.runtime import Runtime
 from plait.model.loading.loaders import DummyLoader
 from plait.model.loading.quant_loader import QuantizedLoader
 from tests.support.experts import Gate, Pick, by_row, exact_experts, normal
-from tests.support.packed import random_packed
+from tests.support.packed import paired_weights, random_packed
 
 PAIRED = [
     (format.name.lower(), tiles)
@@ -27,16 +27,6 @@ PAIRED = [
     for tiles in dict.fromkeys(tiles for _, candidates in buckets for tiles in candidates)
 ]
 NANO, QWEN = (1856, 2688, False), (512, 2048, True)  # width, size, and whether gated
-
-
-def paired_weights(kind, *shape, device, seed=0):
-    """Weights that `suits_pairs`, and the values that they are decoded to."""
-    weights, exact = random_packed(kind, *shape, device=device, group=64, seed=seed)
-    if kind == "w4a16":
-        weights = dataclasses.replace(weights, scales=weights.scales.bfloat16())
-        exact = weights.dequantize(torch.bfloat16).double()
-    assert suits_pairs(weights)
-    return weights, exact
 
 
 def exact_projection(x, weights, routes, *, up, gated=False):

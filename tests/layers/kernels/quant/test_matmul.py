@@ -1,5 +1,3 @@
-import dataclasses
-
 import pytest
 import torch
 
@@ -10,7 +8,7 @@ from plait.layers.kernels.quant.fp8_matmul import round_rows, round_rows_ref
 from plait.layers.kernels.quant.matmul import packed_matmul
 from plait.layers.kernels.tuning.tuner import Tuner
 from tests.support.experts import Gate, Pick, by_row, exact_experts, normal
-from tests.support.packed import KINDS, random_packed
+from tests.support.packed import KINDS, paired_weights, random_packed
 
 FP8_ROUNDING = 0.04  # three bits of mantissa give an RMS error of 2.7%
 
@@ -33,12 +31,6 @@ def test_products_with_ragged_edges(device, kind, rows, tiles):
     )
 
 
-def with_bfloat16_scales(weight):
-    """An int4 matrix that can be decoded in pairs, and the values that it is decoded to."""
-    weight = dataclasses.replace(weight, scales=weight.scales.bfloat16())
-    return weight, weight.dequantize(torch.bfloat16).double()
-
-
 @pytest.mark.parametrize(
     ("kind", "rows", "bucket"),
     [
@@ -49,9 +41,7 @@ def with_bfloat16_scales(weight):
 def test_pairs_with_ragged_edges(device, monkeypatch, kind, rows, bucket):
     monkeypatch.setattr(linear, "multiprocessors", lambda: 132)
     columns = 4176 if rows == 1 else 2064 if kind == "nvfp4" else 1088
-    weight, exact = random_packed(kind, 13, columns, device=device, group=64)
-    if kind == "w4a16":
-        weight, exact = with_bfloat16_scales(weight)
+    weight, exact = paired_weights(kind, 13, columns, device=device)
     x, bias = normal(rows, exact.shape[1], device=device), normal(13, device=device, seed=1)
     candidates = linear.paired_candidates(bucket, *exact.shape, weight.format, True)
     assert candidates
@@ -165,8 +155,7 @@ def test_a_few_rows_of_fp8_in_every_kind_of_launch(device, shape, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [7, 24, 50])
 def test_int4_in_pairs_in_bfloat16(device, rows):
-    weight, _ = random_packed("w4a16", 1040, 2688, device=device, group=128)
-    weight, exact = with_bfloat16_scales(weight)
+    weight, exact = paired_weights("w4a16", 1040, 2688, device=device, group=128)
     x = normal(rows, 2688, device=device, dtype=torch.bfloat16)
     found = packed_matmul(x, weight, None, Tuner(), split=True).float().sum(0)
     assert error(found, x.double() @ exact.T) < 4e-3
