@@ -21,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import plait
 from plait.scheduler.messages import Abort, Logprob, Output, Ready, Stats, StepOutput
+from tests.support.thread_transport import ThreadTransport
 
 ROOT = Path(__file__).parents[2]
 END_OF_TURN = 4  # in tests.support.checkpoints
@@ -81,7 +82,9 @@ class Server:
 
     def __init__(self, url, **headers):
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=120, headers=headers, trust_env=False)
+        self.http = httpx.Client(
+            base_url=url, timeout=120, headers=headers, trust_env=False, transport=ThreadTransport()
+        )
 
     def post(self, path, body):
         return self.http.post(path, content=json.dumps(body))
