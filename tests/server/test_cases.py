@@ -15,6 +15,8 @@ GREEDY = {"force_nonempty_content"}
 def test_every_recorded_request_gets_its_answer(shared):
     lines = (shared / "cases" / "http.jsonl").read_text().splitlines()
     flags = ("--served-model-name", "MODEL", "--max-model-len", 4096, "--device", "cpu")
+    # Sampled replies must repeat: about one in 250 ends before the thinking that a case expects.
+    flags += ("--seed", 0)
     wrong = {}
     with serving(shared / "checkpoints" / "nemotron-3-tiny", *flags) as server:
         for case in map(json.loads, lines):
