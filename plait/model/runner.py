@@ -1,13 +1,14 @@
 """Runs a model's forward pass, from a CUDA graph if one was captured for the batch's shape."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from plait.layers.forward_batch import ForwardBatch, LogitsRows
+from plait.layers.kernels.streams import capturing
 from plait.model.arena import Arena
 from plait.model.model import Model
 from plait.model.taps import Tap
@@ -90,17 +91,8 @@ class Runner:
 
     def record(self, run: Callable[[], Recorded]) -> tuple[torch.cuda.CUDAGraph, Recorded]:
         """A graph of `run` that shares memory with those of `capture`, which must come first."""
-        graph = torch.cuda.CUDAGraph()
-        with self._on_side_stream():
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
-            try:
-                result = run()
-            except BaseException:
-                # The stream must stop capturing. A spoilt capture's error would hide its cause.
-                with suppress(RuntimeError):
-                    graph.capture_end()
-                raise
-            graph.capture_end()
+        with self._on_side_stream(), capturing(self._pool) as graph:
+            result = run()
         self._pool = graph.pool()
         return graph, result
 

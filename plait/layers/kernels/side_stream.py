@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from plait.layers.kernels.streams import spare_stream
 from plait.layers.kernels.tuning.checked import is_intercepted
 
 MOST_ROWS = 1024
 """With more rows, a GEMM keeps the GPU busy by itself."""
-
-
-@functools.cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device, priority=-1)
 
 
 @contextmanager
@@ -33,7 +27,7 @@ def beside(work: Callable[[], object], x: Tensor) -> Iterator[None]:
         work()
         return
 
-    main, side = torch.cuda.current_stream(x.device), _stream(x.device)
+    main, side = torch.cuda.current_stream(x.device), spare_stream(x.device.index, urgent=True)
     side.wait_stream(main)
     try:
         with torch.cuda.stream(side):

@@ -15,6 +15,7 @@ import torch
 from plait.layers.kernels.gemm.matmul import matmul, swiglu_matmul
 from plait.layers.kernels.quant.dense import unpack
 from plait.layers.kernels.quant.matmul import MOST_PACKED_ROWS
+from plait.layers.kernels.streams import capturing, spare_stream
 from plait.layers.kernels.tuning.checked import Operation, intercepting
 
 FINE_ROWS = 1024  # up to here every 8 rows are tried, and beyond it every 32
@@ -66,16 +67,12 @@ def launch_each_size(gemms: list[Gemm]) -> None:
                 function(x[:rows], **arguments)
 
 
-def load_kernels(gemms: list[Gemm], stream: torch.cuda.Stream) -> None:
+def load_kernels(gemms: list[Gemm]) -> None:
     """Launches them into a graph that is never run, which loads the kernels all the same."""
     if not gemms:
         return
     torch.cuda.empty_cache()  # a graph has a pool of its own
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(spare_stream(torch.cuda.current_device())):
         torch.cuda.current_blas_handle()  # allocates the stream's workspace outside the graph
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
+        with capturing():
             launch_each_size(gemms)
-        finally:
-            graph.capture_end()

@@ -15,7 +15,6 @@ from plait.errors import PlaitError
 from plait.integers import cdiv
 from plait.layers.forward_batch import InputEmbeds
 from plait.layers.kernels.compilation import compile_only
-from plait.layers.kernels.tuning.tuner import tuning_stream
 from plait.model.arena import Arena, Layout
 from plait.model.model import Model
 from plait.scheduler.policy.plan import SequenceSlice
@@ -119,7 +118,7 @@ class WarmUp:
             return
         batch, memory = self.builder.build([], self._longest_step()), self.arena.memory
         gemms = gemms_of(lambda: model.logits(model.forward(batch, memory)[: self.logit_rows]))
-        load_kernels(gemms, tuning_stream(torch.cuda.current_device()))
+        load_kernels(gemms)
         model.runtime.ranks.lockstep.barrier()
 
     def _probe_long_prefills(self) -> int:

@@ -71,11 +71,7 @@ def test_warm_up_reaches_the_budget_though_no_request_is_so_long(tmp_path):
     sizes = {"max_model_len": 300, "max_num_batched_tokens": 500, "max_num_seqs": 3}
     worker = Driver(write_checkpoint(tmp_path, "dense"), **sizes).engine.worker
     warm = warmup.WarmUp(worker.model, worker.layout, worker.builder, 500, 1 << 24)
-    with (
-        mock.patch.object(warmup, "load_kernels") as load,
-        mock.patch.object(warmup, "tuning_stream"),
-        mock.patch.object(torch.cuda, "current_device"),
-    ):
+    with mock.patch.object(warmup, "load_kernels") as load:
         warm._load_cublas_kernels()
     *layers, head = load.call_args.args[0]
     assert {each.most_rows for each in layers} == {500} and head.most_rows == warm.logit_rows

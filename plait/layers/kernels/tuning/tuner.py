@@ -17,6 +17,7 @@ import torch
 from plait.errors import PlaitError
 from plait.layers.kernels.compilation import is_compiling
 from plait.layers.kernels.launch import triton
+from plait.layers.kernels.streams import capturing, spare_stream
 from plait.layers.kernels.tuning.cache import TuningCache
 from plait.options import EngineOptions
 
@@ -245,32 +246,22 @@ def _version(config_type: type) -> str:
     ).hexdigest()[:12]
 
 
-@functools.cache
-def tuning_stream(device: int) -> torch.cuda.Stream:
-    """Always the same, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
-
-
 class _Stopwatch:
     """Times launches from a graph, so that Python's share is left out."""
 
     def __init__(self) -> None:
-        self.stream = tuning_stream(torch.cuda.current_device())
+        self.stream = spare_stream(torch.cuda.current_device())
         # The last one, whose memory the next one reuses.
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def microseconds(self, attempts: list[Callable[[Any], Any]], config: Any) -> float:
         torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
         with torch.cuda.stream(self.stream):
             attempts[0](config)
-            graph.capture_begin(
-                self.graph.pool() if self.graph else None, capture_error_mode="thread_local"
-            )
-            for attempt in attempts:
-                attempt(config)
-            graph.capture_end()
+            with capturing(self.graph.pool() if self.graph else None) as graph:
+                for attempt in attempts:
+                    attempt(config)
             for mark in marks:
                 graph.replay()
                 mark.record()
