@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from msgspec import structs
-from tokenizers import Encoding
 
 from plait.errors import PlaitError
 from plait.model.loading.source import ModelSource
@@ -33,6 +32,7 @@ from plait.server.text.chat_prompt import RenderedChat
 from plait.server.text.choice import Choice
 from plait.server.text.detokenizer import Detokenizer
 from plait.server.text.dna import read_dna
+from plait.server.text.encoded_text import EncodedText
 from plait.server.text.routed_experts import RoutedExperts
 from plait.server.text.template_choice import ChatTemplates
 from plait.server.text.tokenizer import Tokenizer
@@ -108,7 +108,7 @@ class Frontend:
         *,
         ids_only: bool = True,
         keep_case: bool = False,
-    ) -> Encoding:
+    ) -> EncodedText:
         """Tokenizes a text.
 
         One far past `limit`, which is the context unless given, is refused before its end is read.
@@ -184,7 +184,7 @@ class Frontend:
 
     def encode_chat(
         self, chat: Conversation, limit: int | None = None, salt: str | None = None
-    ) -> tuple[RenderedChat, Encoding, Expansion]:
+    ) -> tuple[RenderedChat, EncodedText, Expansion]:
         """A conversation as the text of its prompt, that text's tokens, and its pictures' share.
 
         `limit` is as for `encode`.
@@ -212,12 +212,8 @@ class Frontend:
         """The prompt of a chat, with its pictures, and the grammar and the syntax of its reply."""
         limit = limits.TOKENIZED if truncation else None
         rendered, encoding, expansion = self.encode_chat(chat, limit, params.cache_salt)
-
-        def end_of(token: int) -> int:
-            return (encoding.token_to_chars(token) or (0, 0))[1]
-
         snapshot_hints = {
-            expansion.prefix(bisect_right(range(len(encoding)), place, key=end_of))
+            expansion.prefix(bisect_right(range(len(encoding)), place, key=encoding.end_of))
             for place in rendered.snapshot_hints
         }
         grammar = self.grammars.for_chat(chat, rendered.form, answer_grammar)
@@ -390,7 +386,9 @@ def _bos_id(source: ModelSource, tokenizer: Tokenizer) -> int | None:
     return token if type(token) is int else None
 
 
-def _truncated(prompt: Prompt, encoding: Encoding | None, truncation: Truncation | None) -> Prompt:
+def _truncated(
+    prompt: Prompt, encoding: EncodedText | None, truncation: Truncation | None
+) -> Prompt:
     """`encoding` is the one that gave the prompt's tokens, if they came from a text."""
     if truncation is None or len(prompt.tokens) <= truncation.length:
         return prompt

@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from tokenizers import Encoding
-
 from plait.pictures.format import Size
 from plait.server.schemas.content import MediaPart
 from plait.server.text.chat_prompt import RenderedChat
+from plait.server.text.encoded_text import EncodedText
 
 Value = TypeVar("Value")
 
@@ -76,14 +75,12 @@ class Marks:
 class Expansion:
     """The tokens of a chat's text, with each picture's placeholder repeated for all its cells."""
 
-    def __init__(self, encoding: Encoding, pictures: Sequence[Shown]) -> None:
+    def __init__(self, encoding: EncodedText, pictures: Sequence[Shown]) -> None:
         self._places: list[int] = []  # of the placeholders in `encoding`
         self._added = [0]  # before each of them, and after the last
         self.pictures = []
         for shown in pictures:
-            place = encoding.char_to_token(shown.start)
-            assert place is not None
-            self._places.append(place)
+            self._places.append(encoding.token_at(shown.start))
             self.pictures.append(replace(shown, start=self._places[-1] + self._added[-1]))
             self._added.append(self._added[-1] + shown.cells - 1)
         self.length = len(encoding) + self._added[-1]

@@ -13,7 +13,10 @@ from tokenizers import decoders, models, pre_tokenizers
 from plait.errors import PlaitError
 from plait.files import read_json, read_text
 from plait.model.loading.byte_tokenizer import BYTE_OF, byte_tokenizer
+from plait.server.text.encoded_text import EncodedText
+from plait.server.text.pieces import can_cut, cut
 
+_PIECES_AT_ONCE = 16  # so that long texts take turns on the library's threads
 _SLICE = 2**16  # characters
 _CUT_TOKENS = 64  # allowed for a word that a slice cuts in two
 _NAMED_TOKENS = (
@@ -63,6 +66,7 @@ class Tokenizer:
         self._byte_level = (
             backend.decoder is not None and b'"ByteLevel"' in backend.decoder.__getstate__()
         )
+        self._can_cut = can_cut(backend)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -114,10 +118,17 @@ class Tokenizer:
 
     def encode(
         self, text: str, *, add_special_tokens: bool = False, ids_only: bool = False
-    ) -> tokenizers.Encoding:
+    ) -> EncodedText:
+        """The tokens of a text. A long one is shared among the cores, in pieces."""
         # `encode` keeps the GIL.
         encode = self.backend.encode_batch_fast if ids_only else self.backend.encode_batch
-        return encode([text], add_special_tokens=add_special_tokens)[0]
+        pieces = cut(text) if self._can_cut else [text]
+        encodings = []
+        if add_special_tokens and self.backend.num_special_tokens_to_add(False):
+            encodings += encode(pieces[:1], add_special_tokens=True)
+        for start in range(len(encodings), len(pieces), _PIECES_AT_ONCE):
+            encodings += encode(pieces[start : start + _PIECES_AT_ONCE], add_special_tokens=False)
+        return EncodedText(pieces, encodings)
 
     def exceeds(self, text: str, limit: int) -> bool:
         """Whether a long `text` is well past `limit` tokens, found in slices.
