@@ -9,7 +9,10 @@ import torch
 
 @functools.cache
 def spare_stream(device: int, *, urgent: bool = False) -> torch.cuda.Stream:
-    """Always the same, since cuBLAS keeps a workspace for every stream that it has seen."""
+    """A second stream on the device. The kernels of an `urgent` one go before the main stream's.
+
+    It is always the same, since cuBLAS keeps a workspace for every stream that it has seen.
+    """
     return torch.cuda.Stream(device, priority=-1 if urgent else 0)
 
 

@@ -9,17 +9,29 @@ import itertools
 import json
 import re
 import unicodedata
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tokenizers
 
-PIECE = 2**13  # characters
+PIECE = 2**13  # characters. No text of the quick lane is longer, so none waits for shared threads.
 _REACH = 2**10  # how far to look for each cut
+_BATCH = 16  # pieces
 
-# Latin, Cyrillic, kana, Han and Hangul letters that NFC leaves alone, and what may follow them.
-_CUT = re.compile(
-    "[A-Za-z\u0410-\u044f\u3041-\u3096\u4e00-\u9fa5\uac00-\ud7a3](?=[ \n,.\u3002\uff0c])"
-)
+# Letters that NFC neither changes nor joins to the one before.
+_LETTERS = {
+    "Latin": "A-Za-z",
+    "Greek": "\u03b1-\u03c9",
+    "Cyrillic": "\u0410-\u044f",
+    "Hebrew": "\u05d0-\u05ea",
+    "Arabic": "\u0621-\u064a",
+    "Devanagari": "\u0905-\u0939",
+    "Thai": "\u0e01-\u0e2e",
+    "kana": "\u3041-\u3096\u30a1-\u30fa",
+    "Han": "\u4e00-\u9fa5",
+    "Hangul": "\uac00-\ud7a3",
+}
+_CUT = re.compile(f"[{''.join(_LETTERS.values())}](?=[ \n,.\u3002\uff0c])")
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -56,6 +68,17 @@ def cut(text: str) -> list[str]:
     return [text[start:end] for start, end in itertools.pairwise(edges)]
 
 
+def batches(pieces: Sequence[str]) -> Iterator[Sequence[str]]:
+    """The pieces in order, in groups to tokenize at once.
+
+    The library runs a group on threads that all requests share, but a lone piece on the caller's.
+    So a long piece goes alone: it would hold up other texts, and leave its memory in every thread.
+    """
+    for is_long, run in itertools.groupby(pieces, lambda piece: len(piece) > 4 * PIECE):
+        alike, size = list(run), 1 if is_long else _BATCH
+        yield from (alike[start : start + size] for start in range(0, len(alike), size))
+
+
 def can_cut(backend: tokenizers.Tokenizer) -> bool:
     """Whether this tokenizer is known to give the pieces of a text the tokens of the whole."""
     return (
@@ -72,14 +95,16 @@ def _settings(stage: Any) -> dict[str, Any]:
 
 
 def _splits_at_cuts(pre_tokenizer: dict[str, Any]) -> bool:
+    """Whether a known pattern makes the words: a listed one, or GPT-2's, which `use_regex` runs."""
     known = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in PATTERNS.values()
     ]
     match pre_tokenizer.get("pretokenizers", [pre_tokenizer]):
-        case [*earlier, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": as_gpt2}]:
+        case [*earlier, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": use_regex}]:
+            # Splitting off digits looks at one character at a time.
             splits = [step for step in earlier if step["type"] != "Digits"]
-            return all(step in known for step in splits) and bool(splits or as_gpt2)
+            return all(step in known for step in splits) and bool(splits or use_regex)
     return False
 
 

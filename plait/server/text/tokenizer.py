@@ -14,9 +14,8 @@ from plait.errors import PlaitError
 from plait.files import read_json, read_text
 from plait.model.loading.byte_tokenizer import BYTE_OF, byte_tokenizer
 from plait.server.text.encoded_text import EncodedText
-from plait.server.text.pieces import can_cut, cut
+from plait.server.text.pieces import batches, can_cut, cut
 
-_PIECES_AT_ONCE = 16  # so that long texts take turns on the library's threads
 _SLICE = 2**16  # characters
 _CUT_TOKENS = 64  # allowed for a word that a slice cuts in two
 _NAMED_TOKENS = (
@@ -123,11 +122,12 @@ class Tokenizer:
         # `encode` keeps the GIL.
         encode = self.backend.encode_batch_fast if ids_only else self.backend.encode_batch
         pieces = cut(text) if self._can_cut else [text]
-        encodings = []
+        encodings, rest = [], pieces
         if add_special_tokens and self.backend.num_special_tokens_to_add(False):
-            encodings += encode(pieces[:1], add_special_tokens=True)
-        for start in range(len(encodings), len(pieces), _PIECES_AT_ONCE):
-            encodings += encode(pieces[start : start + _PIECES_AT_ONCE], add_special_tokens=False)
+            # Only the first piece gets the BOS.
+            encodings, rest = encode(pieces[:1], add_special_tokens=True), pieces[1:]
+        for batch in batches(rest):
+            encodings += encode(batch, add_special_tokens=False)
         return EncodedText(pieces, encodings)
 
     def exceeds(self, text: str, limit: int) -> bool:

@@ -10,12 +10,13 @@ import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, processors
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Sequence, Split
 
+from plait.server.schemas import limits
 from plait.server.text import pieces
 from plait.server.text.tokenizer import Tokenizer
 
 # Letters of both cases, marks that NFC joins or parts, contractions, and every kind of space.
 FRAGMENTS = [
-    *"aaAsteяも中한१1éक़\u0301\u3099\u11a8😀'/_<,.。\uff0c   \n\n\r\t\u00a0",
+    *"aaAsteяλשبहกもカ中한१1éक़\u0301\u3099\u11a8😀'/_<,.。\uff0c   \n\n\r\t\u00a0",
     *("'s", "'re", "<|end|>", "<mask>", "word"),
 ]
 
@@ -61,7 +62,7 @@ def build():
 def short_pieces(monkeypatch):
     monkeypatch.setattr(pieces, "PIECE", 2)
     monkeypatch.setattr(pieces, "_REACH", 2)
-    monkeypatch.setattr("plait.server.text.tokenizer._PIECES_AT_ONCE", 2)
+    monkeypatch.setattr(pieces, "_BATCH", 2)
 
 
 def agrees(tokenizer, text, special=True):
@@ -128,11 +129,21 @@ def test_a_long_text_is_cut_into_pieces_of_a_like_size(build):
     assert agrees(build(), text)
 
 
+def test_only_short_pieces_of_long_texts_reach_the_shared_threads():
+    assert len(pieces.cut("a " * (limits.LONG_TEXT_CHARACTERS // 2))) == 1
+    short, long = "a" * pieces.PIECE, "1" * 5 * pieces.PIECE
+    given = [short] * 20 + [long] * 2 + [short] * 3
+    batches = list(pieces.batches(given))
+    assert [*map(len, batches)] == [16, 4, 1, 1, 3]
+    assert [piece for batch in batches for piece in batch] == given
+
+
 def test_every_character_before_a_cut_is_a_letter_that_nfc_leaves():
-    letters = [chr(code) for code in range(0x10000) if pieces._CUT.match(chr(code) + " ")]
-    assert len(letters) > 30000
-    for letter in letters:
-        assert letter.isalpha() and unicodedata.is_normalized("NFC", f"a{letter} ")
+    characters = [*map(chr, range(0x10000))]
+    joined = {part for each in characters for part in unicodedata.normalize("NFD", each)[1:]}
+    letters = [each for each in characters if pieces._CUT.match(each + " ")]
+    assert len(letters) > 30000 and joined.isdisjoint(letters)
+    assert all(each.isalpha() and unicodedata.is_normalized("NFC", each) for each in letters)
 
 
 @pytest.mark.parametrize(
