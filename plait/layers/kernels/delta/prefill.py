@@ -162,12 +162,15 @@ def _delta_chunks(
     kk = dot(k, tl.trans(k), None)
     k_scales, beta = _scales(kk, i == j), tl.sigmoid(b)
     g = tl.where(live, tl.load(rates + head) * softplus(a + tl.load(dt_bias + head)), 0)
-    sums = tl.cumsum(g) * LOG2_E
+    # A sum less itself must be exactly 0, however large it is. So the factor comes first, or it
+    # would be fused into the subtraction. And the total is no pad's sum, which rounds otherwise.
+    sums = tl.cumsum(g * LOG2_E)
+    total = tl.min(tl.where(live, sums, 0))
     at = tl.program_id(0).to(tl.int64)
     scalars += at * SCALARS * CHUNK + t
     tl.store(scalars, tl.exp2(sums) * k_scales)
     tl.store(scalars + CHUNK, tl.exp2(sums) * q_scales)
-    tl.store(scalars + 2 * CHUNK, tl.exp2(tl.min(sums) - sums) * k_scales)
+    tl.store(scalars + 2 * CHUNK, tl.exp2(total - sums) * k_scales)
     tl.store(scalars + 3 * CHUNK, tl.exp2(sums))
 
     decay = tl.where(i >= j, tl.exp2(sums[:, None] - sums[None, :]) * k_scales[None, :], 0)
