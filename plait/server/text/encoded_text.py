@@ -36,6 +36,12 @@ class EncodedText:
         """For each token, whether the tokenizer added it to the text."""
         return [added for each in self._encodings for added in each.special_tokens_mask]
 
+    @property
+    def ends(self) -> list[int]:
+        """`end_of` for every token, in one pass."""
+        pieces = zip(self._first_characters[:-1], self._encodings, strict=True)
+        return [first + end for first, each in pieces for _, end in each.offsets]
+
     def end_of(self, token: int) -> int:
         """Where the token at this position ends, or 0 if the tokenizer added it."""
         piece = bisect_right(self._first_tokens, token) - 1

@@ -74,6 +74,7 @@ def agrees(tokenizer, text, special=True):
         and tokenizer.encode(text, add_special_tokens=special, ids_only=True).ids == whole.ids
         and (joined.tokens, joined.special_tokens_mask) == (whole.tokens, whole.special_tokens_mask)
         and [*map(joined.end_of, range(len(joined)))] == [end for _, end in whole.offsets]
+        and joined.ends == [end for _, end in whole.offsets]
         and all(token is None or joined.token_at(at) == token for at, token in covered.items())
     )
 

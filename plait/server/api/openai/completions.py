@@ -218,8 +218,7 @@ class CompletionReply(OpenAIReply):
         """Notes an echo, and where each of its tokens starts. A BOS that was added is not in it."""
         self._echoes.append(text)
         if self.with_logprobs:
-            encoding = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
-            ends = map(encoding.end_of, range(len(encoding) - 1))
+            ends = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ends[:-1]
             self._echo_offsets.append(list(itertools.accumulate(ends, max, initial=0)))
 
     def _echo_tokens(self, prompt: Prompt) -> None:
