@@ -25,6 +25,7 @@ from plait.bench.serve.summary import summarise
 from plait.bench.serve.workload import synthetic
 from plait.errors import PlaitError, RequestError
 from plait.server.text.dna import read_dna
+from plait.server.text.tokenizer import Tokenizer
 from tests.bench.conftest import SHORT
 from tests.bench.mock_server import event
 from tests.support.checkpoints import write_checkpoint
@@ -85,6 +86,11 @@ def test_prompts_draw_on_thousands_of_the_server_s_one_token_words(bench, mock):
     assert [len(mock.tokenizer.encode(prompt)) for prompt in prompts] == [2000] * 3
     assert 3000 < len(set("".join(prompts).split())) <= many["workload"]["words"]
     assert not many["notes"]
+
+
+def test_words_are_found_though_each_is_followed_by_a_suffix_in_the_vocabulary(bench, mock):
+    mock.tokenizer = Tokenizer.generate(9000).backend
+    assert bench("--num-prompts 1")["workload"]["words"] > 3000
 
 
 def test_an_open_loop_is_poisson_though_the_server_answers_nothing(mock):
@@ -313,6 +319,7 @@ def test_a_report_compares_runs(bench, tmp_path):
         ("--dataset-path out.json", "would overwrite"),
         ("--compare future.json", "format version 2"),
         ("--result-filename future.json/a.json", "cannot write"),
+        ("--result-filename .", "is a folder"),
     ],
 )
 def test_mistakes_are_refused_before_any_request(bench, mock, tmp_path, flags, message):

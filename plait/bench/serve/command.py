@@ -58,6 +58,10 @@ class Sweep:
     compare: Sequence[Path]
     words: Sequence[str] | None = None  # of random prompts. If None, the run finds and keeps them
 
+    def __post_init__(self) -> None:
+        if self.path.is_dir():
+            raise PlaitError(f"--result-filename must name a file, and {self.path} is a folder")
+
     @property
     def inputs(self) -> list[Path]:
         return [*self.compare, *filter(None, [self.workload.dataset])]

@@ -27,17 +27,15 @@ class _Tokens(Struct):
 
 async def one_token_words(client: Client) -> list[str] | None:
     """The words, each after its space; None if the server does not show enough of them."""
-    candidates = await _candidates(client)
+    if not (tokens := await _tokenize(client, SEPARATOR)):
+        return None
+    candidates = await _candidates(client, tokens[-1])
     if len(candidates) < FEWEST_WORDS:
         return None
 
-    # A candidate may be two neighbours in the vocabulary, so count the tokens of each.
-    text = "".join(word + SEPARATOR for word in candidates)
-    reply = await client.ask("tokenize", {"prompt": text, "add_special_tokens": False}, _Tokens)
-    if reply is None or not reply.tokens:
-        return None
-    separator = reply.tokens[-1]
-    ends = [index for index, token in enumerate(reply.tokens) if token == separator]
+    # A candidate may be only a part of its token, so count the tokens of each.
+    tokens = await _tokenize(client, "".join(word + SEPARATOR for word in candidates))
+    ends = [index for index, token in enumerate(tokens) if token == tokens[-1]]
     if len(ends) != len(candidates):
         return None
     starts = [0, *(end + 1 for end in ends[:-1])]
@@ -47,8 +45,15 @@ async def one_token_words(client: Client) -> list[str] | None:
     return words if len(words) >= FEWEST_WORDS else None
 
 
-async def _candidates(client: Client) -> list[str]:
+async def _tokenize(client: Client, text: str) -> list[int]:
+    reply = await client.ask("tokenize", {"prompt": text, "add_special_tokens": False}, _Tokens)
+    return reply.tokens if reply else []
+
+
+async def _candidates(client: Client, separator: int) -> list[str]:
+    """What looks like a word among the first tokens. The separator keeps neighbours apart."""
     for count in IDS_READ:
-        if reply := await client.ask("detokenize", {"tokens": list(range(count))}, _Text):
+        tokens = [token for index in range(count) for token in (index, separator)]
+        if reply := await client.ask("detokenize", {"tokens": tokens}, _Text):
             return list(dict.fromkeys(re.findall(r" [a-z]{2,}", reply.prompt)))
     return []
