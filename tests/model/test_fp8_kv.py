@@ -101,6 +101,21 @@ def test_a_scale_that_cannot_be_used(tmp_path, scale):
         attention(with_scales(tmp_path / "bad", {"v": scale}), "fp8")
 
 
+def test_empty_scales_are_refused(tmp_path):
+    with pytest.raises(PlaitError, match=f"KV scales of {LAYER}"):
+        attention(with_scales(tmp_path / "bad", {"k": [], "v": []}), "fp8")
+
+
+@pytest.mark.parametrize("part", "kv")
+def test_one_scale_without_the_other_is_refused(tmp_path, part):
+    folder = with_scales(tmp_path / "half", {})
+    tensors = load_file(FIXTURES / "modelopt-fp8" / "model.safetensors")
+    del tensors[f"{LAYER}.{part}_proj.{part}_scale"]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(PlaitError, match=f"missing: {LAYER}.{part}_proj.{part}_scale"):
+        attention(folder, "fp8")
+
+
 def test_a_gpu_without_fp8_is_refused():
     with (
         mock.patch.object(torch.cuda, "get_device_capability", return_value=(8, 0)),

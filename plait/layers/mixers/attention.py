@@ -145,7 +145,7 @@ def _load_kv_scales(loader: Loader, name: str) -> tuple[float, float]:
     scales = loader.kv_scales(name)
     if scales is None or scales.is_meta:
         return 1.0, 1.0
-    if not (scales.isfinite() & (scales > 0)).all():
+    if not scales.numel() or not (scales.isfinite() & (scales > 0)).all():
         raise PlaitError(
             f"the checkpoint's KV scales of {name} are not all positive and finite: "
             f"{scales.tolist()}. --kv-cache-dtype auto does without them"

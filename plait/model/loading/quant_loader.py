@@ -157,8 +157,9 @@ class QuantizedLoader(Loader):
         # As compressed-tensors names them, and as ModelOpt does.
         for pattern in ("{0}.{1}_scale", "{0}.{1}_proj.{1}_scale"):
             names = [pattern.format(name, part) for part in "kv"]
-            if names[0] in self._stored:
-                shape = self._stored[names[0]].shape
+            # If it has only one, asking for both makes the survey name the other as missing.
+            if found := [each for each in names if each in self._stored]:
+                shape = self._stored[found[0]].shape
                 scales = torch.empty(
                     2, math.prod(shape), dtype=torch.float32, device=self.runtime.device
                 )
