@@ -44,6 +44,10 @@ class WithHead:
         return stored if stored.startswith(PREFIX) else self._family.rename(stored)
 
 
+def declares_head(config: Config) -> bool:
+    return any(config.values.get(key) for key in _DECLARING_KEYS)
+
+
 def survey_with_head(
     survey: Callable[[Family, Runtime], Result],
     family: Family,
@@ -61,7 +65,7 @@ def survey_with_head(
     if method == "ngram" or tokens == 0 or runtime.deterministic:
         return survey(family, runtime)
 
-    declared = any(config.values.get(key) for key in _DECLARING_KEYS)
+    declared = declares_head(config)
     present = declared if names is None else any(name.startswith(PREFIX) for name in names)
     if not present or not hasattr(family, "draft_head"):
         if method == "mtp":
